@@ -1,0 +1,31 @@
+"""Whether arrays share memory."""
+
+import numpy as np
+
+from nbkern.memory.array import Array
+from nbkern.memory.host_pool import numpy_view
+from nbkern.memory.layout import same_steps
+
+_MOST_WORK = 10_000
+
+
+def overlaps(a: Array, b: Array) -> bool:
+    """False is certain. True may also mean that it was too hard to tell."""
+    apart = b.address - a.address
+    if not (a.layout.low - b.layout.high < apart < a.layout.high - b.layout.low and a.size and b.size):
+        return False
+    return apart == 0 or share_memory(a, b)
+
+
+def share_memory(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
+    """Host and device addresses never coincide, and NumPy compares addresses without reading through them."""
+    try:
+        views = (numpy_view(x.address, x.layout, x) if isinstance(x, Array) else x for x in (a, b))
+        return bool(np.shares_memory(*views, max_work=_MOST_WORK))  # type: ignore[call-arg]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def same_elements(a: Array, b: Array) -> bool:
+    alike = a.address == b.address and a.shape == b.shape and a.itemsize == b.itemsize
+    return alike and same_steps(a.shape, a.strides, b.strides)

@@ -1,0 +1,1 @@
+"""The map engine and its users: arithmetic, activations, fuse, casts and copies."""

@@ -1,0 +1,152 @@
+"""Activation functions, alone and as the last step of another operation."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import FLOAT64, Kind, computed_as, is_float
+from nbkern.elementwise.engine import Body, Map
+from nbkern.elementwise.formulas import builtin, formula_body, refuse_fp8, smallest_float
+from nbkern.elementwise.fuse import Fused
+from nbkern.intrinsics.division import exp2, reciprocal
+from nbkern.memory.views import as_axis
+from nbkern.runtime.formula import Formula
+
+_LOG2_E = math.log2(math.e)
+_SQRT_HALF = math.sqrt(0.5)
+_TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
+_VANISHED = 1000.0
+"""Below minus this, x times a sigmoid or a normal tail is 0 in every type. Clamping avoids infinity times 0."""
+
+
+def _relu(x: Any) -> Any:
+    return 0 if x <= 0 else x
+
+
+def _sigmoid(x: Any) -> Any:
+    return 1 / (1 + math.exp(-x))
+
+
+def _silu(x: Any) -> Any:
+    return max(x, -_VANISHED) / (1 + math.exp(-x))
+
+
+def _gelu_tanh(x: Any) -> Any:
+    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel when u is negative.
+    return max(x, -_VANISHED) / (1 + math.exp(x * (-_TANH_SLOPE - _TANH_SLOPE * 0.044715 * x * x)))
+
+
+def _gelu_float64(x: Any) -> Any:
+    return 0.5 * max(x, -_VANISHED) * math.erfc(-_SQRT_HALF * x)
+
+
+def _gelu(x: Any) -> Any:
+    # The normal tail beyond `size` is exp(-size^2 / 2) times a polynomial in t: a minimax fit, within 2e-7 of it in
+    # relative terms. This has half the instructions of erf, and unlike 1 + erf it does not cancel for negative x.
+    size = _VANISHED if abs(x) > _VANISHED else abs(x)
+    t = np.float32(reciprocal(1 + 0.309375 * size))
+    fit = ((0.0359858927 * t - 0.143152479) * t + 0.159007537) * t - 0.0178116193
+    fit = (((fit * t + 0.111473357) * t + 0.107232136) * t + 0.123860455) * t + 0.123404797
+    tail = size * t * fit * np.float32(exp2(-0.5 * _LOG2_E * size * size))
+    return (x if x > 0 else 0) - tail
+
+
+def _identity(x: Any) -> Any:
+    return x
+
+
+_BY_NAME = {None: _identity, "relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
+_RELU = builtin("relu", _relu)
+_RELU_GRAD = builtin("relu_grad", lambda z, grad: grad if z > 0 else 0 if z <= 0 else z)
+_SIGMOID = builtin("sigmoid", _sigmoid, smallest_float)
+_SILU = builtin("silu", _silu, smallest_float)
+_GELU = {
+    "none": builtin("gelu", _gelu, smallest_float, in_float64=_gelu_float64),
+    "tanh": builtin("gelu", _gelu_tanh, smallest_float),
+}
+
+
+def relu(x: Any, *, out: Any = None) -> Any:
+    """`max(x, 0)`. NaN stays NaN."""
+    return _RELU(x, out=out)
+
+
+def relu_grad(z: Any, grad: Any, *, out: Any = None) -> Any:
+    """`grad` where `z > 0`, NaN where `z` is NaN, and 0 elsewhere."""
+    return _RELU_GRAD(z, grad, out=out)
+
+
+def sigmoid(x: Any, *, out: Any = None) -> Any:
+    """`1 / (1 + exp(-x))`."""
+    return _SIGMOID(x, out=out)
+
+
+def silu(x: Any, *, out: Any = None) -> Any:
+    """`x * sigmoid(x)`."""
+    return _SILU(x, out=out)
+
+
+def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the usual approximation of it."""
+    if not isinstance(approximate, str) or approximate not in _GELU:
+        raise ValueError(f"gelu: approximate is {approximate!r}; it takes 'none' or 'tanh'")
+    return _GELU[approximate](x, out=out)
+
+
+def check_activation(operation: str, activation: Any) -> None:
+    known = activation is None or (isinstance(activation, str) and activation in _BY_NAME)
+    if not known and not (isinstance(activation, Fused) and len(activation.parameters) == 1):
+        raise (ValueError if isinstance(activation, str) else TypeError)(
+            f"{operation}: activation is {activation!r}; it takes {', '.join(map(repr, _BY_NAME))} "
+            "or a fuse function of one argument"
+        )
+
+
+@lru_cache(maxsize=256)
+def activated(
+    operation: str, parameters: tuple[str, ...], around: Callable[..., Any], activation: Any, result: np.dtype | None
+) -> Map:
+    """The map of the formula `around(activation's function)`, computed in its first input's type.
+
+    The other inputs are side arguments, which do not promote. `result` is by default the first input's type too.
+    """
+
+    def specialize(kinds: Sequence[Kind]) -> Body:
+        refuse_fp8(operation, parameters, kinds)
+        first = np.dtype(kinds[0])
+        if not is_float(first) and (activation not in (None, "relu") or any(is_float(np.dtype(k)) for k in kinds)):
+            raise TypeError(
+                f"{operation}: {parameters[0]} has type {first}; it takes floats, or else integers throughout "
+                "with no activation but 'relu'"
+            )
+        inner = computed_as(first)
+        if not isinstance(activation, Fused):
+            function = _gelu_float64 if activation == "gelu" and inner == FLOAT64 else _BY_NAME[activation]
+        elif activation.formula.results([inner])[0]:
+            raise TypeError(f"{operation}: activation {activation.name} returns a tuple; it takes one with one result")
+        else:
+            function = activation.formula
+        return formula_body(Formula(around(function)), kinds, [inner] * len(kinds), [first if result is None else result])
+
+    return Map(operation, parameters, specialize)
+
+
+def _bias_then(activation: Any) -> Any:
+    return lambda x, bias: activation(x + bias)
+
+
+def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: Any = None) -> Any:
+    """`activation(x + bias)`, where `bias` has one value for each place along `axis`. The result has `x`'s type."""
+    check_activation("bias_add", activation)
+    call = Call("bias_add")
+    x, bias = call.input("x", x), call.input("bias", bias)
+    axis = as_axis("bias_add: axis", axis, x.ndim)
+    if bias.shape != (x.shape[axis],):
+        raise ValueError(f"bias_add: bias has shape {bias.shape}; axis {axis} of x, {x.shape}, takes {(x.shape[axis],)}")
+    inside = x.ndim - 1 - axis
+    spread = bias.restrided(bias.shape + (1,) * inside, bias.strides + (0,) * inside)
+    return activated("bias_add", ("x", "bias"), _bias_then, activation, None).dispatch(call, (x, spread), out)

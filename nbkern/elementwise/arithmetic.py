@@ -1,0 +1,91 @@
+"""Arithmetic. Operands broadcast and promote as in NumPy 2."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import as_scalar
+from nbkern.dtypes import BOOL, Kind, promote
+from nbkern.elementwise.formulas import builtin, not_bool, quotient, smallest_float
+
+
+def _power_type(kinds: Sequence[Kind]) -> np.dtype:
+    return np.dtype(np.int8) if promote(kinds) == BOOL else promote(kinds)
+
+
+_add = builtin("add", lambda a, b: a + b)
+_subtract = builtin("subtract", lambda a, b: a - b, not_bool("subtract"))
+_multiply = builtin("multiply", lambda a, b: a * b)
+_divide = builtin("divide", lambda a, b: a / b, quotient)
+_power = builtin("power", lambda a, b: a**b, _power_type)
+_axpy = builtin("axpy", lambda alpha, x, y: alpha * x + y)
+_exp = builtin("exp", lambda x: math.exp(x), smallest_float)
+_log = builtin("log", lambda x: math.log(x), smallest_float)
+_sqrt = builtin("sqrt", lambda x: math.sqrt(x), smallest_float)
+
+# A general power takes longer than its memory traffic. These keep `b` because it counts in the result's type.
+_SHORT_POWERS = {
+    2: builtin("power", lambda a, b: a * a, _power_type),
+    3: builtin("power", lambda a, b: a * a * a, _power_type),
+    0.5: builtin("power", lambda a, b: math.inf if a == -math.inf else math.sqrt(a), _power_type),
+}
+
+
+def add(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a + b`."""
+    return _add(a, b, out=out)
+
+
+def subtract(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a - b`."""
+    return _subtract(a, b, out=out)
+
+
+def multiply(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a * b`."""
+    return _multiply(a, b, out=out)
+
+
+def divide(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a / b`. Integers give float64."""
+    return _divide(a, b, out=out)
+
+
+def power(a: Any, b: Any, *, out: Any = None) -> Any:
+    """`a ** b`. With integers, a negative exponent is an error on the host and gives the whole part on the device."""
+    exponent = as_scalar(b)
+    if isinstance(b, int | np.integer | np.ndarray | list | tuple):
+        _refuse_negative_integer_power(a, b)
+    return _SHORT_POWERS.get(exponent, _power)(a, b, out=out)
+
+
+def _refuse_negative_integer_power(a: Any, b: Any) -> None:
+    if isinstance(b, int) and b >= 0:
+        return
+    call = Call("power")
+    base, exponent = call.array("a", a), np.asarray(call.array("b", b))
+    if base.dtype.kind in "iub" and exponent.dtype.kind == "i" and (exponent < 0).any():
+        raise ValueError(f"power: b has the value {exponent.min()}; an integer a takes exponents of 0 or more")
+
+
+def axpy(alpha: Any, x: Any, y: Any, *, out: Any = None) -> Any:
+    """`alpha * x + y`."""
+    return _axpy(alpha, x, y, out=out)
+
+
+def exp(x: Any, *, out: Any = None) -> Any:
+    """`e ** x`."""
+    return _exp(x, out=out)
+
+
+def log(x: Any, *, out: Any = None) -> Any:
+    """The natural logarithm."""
+    return _log(x, out=out)
+
+
+def sqrt(x: Any, *, out: Any = None) -> Any:
+    """The square root."""
+    return _sqrt(x, out=out)

@@ -1,0 +1,101 @@
+"""Copies: within the GPU, to it and from it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import AnyArray, Call
+from nbkern.dispatch.overlap import overlaps
+from nbkern.dtypes import FP8, as_dtype, promote
+from nbkern.elementwise.cast import caster
+from nbkern.memory.array import Array, copy_into, packed
+from nbkern.memory.layout import broadcasts_to, channels_last_order, dense_layout
+from nbkern.memory.transfer import upload, upload_into
+from nbkern.memory.views import as_axis
+
+
+def _copy_to(call: Call, source: AnyArray, target: AnyArray, out: Any) -> Any:
+    """`source` into a `target` that it broadcasts to, by the shortest route."""
+    shape = target.shape if broadcasts_to(source.shape, target.shape) else source.shape
+    call.require(target, shape, as_dtype("x", source.dtype))
+    if isinstance(source, np.ndarray) and isinstance(target, Array):
+        upload_into(target, source)
+        call.deliver(target, target, out)
+    elif isinstance(source, np.ndarray):
+        call.deliver(upload(source), target, out)
+    else:
+        call.deliver(packed(source) if isinstance(target, Array) and overlaps(source, target) else source, target, out)
+    return call.finish()[0]
+
+
+def copy(x: Any, *, out: Any = None, channels_last: bool = False) -> Any:
+    """A copy of `x` in C order, or with the channels innermost. With `out`, `x` broadcasts to it."""
+    call = Call("copy")
+    source, target = call.array("x", x), call.target(out)
+    if target is not None:
+        return _copy_to(call, source, target, out)
+    order = channels_last_order("copy", source.shape) if channels_last else None
+    staged = call.input("x", source)
+    copy_into(call.result(None, None, dense_layout(staged.shape, staged.dtype, order)), staged)
+    return call.finish()[0]
+
+
+def to_device(x: Any, dtype: Any = None, *, out: Any = None) -> Any:
+    """A copy of `x` on the GPU, with the same axis order in memory. A change of `dtype` is made there."""
+    call = Call("to_device", on_host=False)
+    wanted = None if dtype is None else as_dtype("to_device: dtype", dtype)
+    source, target = call.array("x", x), call.target(out)
+    if isinstance(target, np.ndarray):
+        raise TypeError("to_device: out is on the host; it takes a device array")
+    if wanted is not None and wanted != source.dtype:
+        return caster("to_device", wanted).dispatch(call, (source,), out)
+    if target is not None:
+        return _copy_to(call, source, target, out)
+    staged = call.input("x", source)
+    call.deliver(staged if staged is not source and staged.layout.dense else packed(staged), None, None)
+    return call.finish()[0]
+
+
+def to_host(x: Any, *, out: Any = None) -> Any:
+    """A NumPy copy of `x`, with the same axis order in memory. It waits for the data."""
+    call = Call("to_host", on_host=True)
+    source, target = call.array("x", x), call.target(out)
+    if isinstance(target, Array):
+        raise TypeError("to_host: out is on the device; it takes a host array")
+    if target is not None:
+        return _copy_to(call, source, target, out)
+    call.deliver(call.input("x", source), None, None)
+    return call.finish()[0]
+
+
+def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, out: Any = None) -> Any:
+    """The arrays joined along `axis`, or flattened and joined if it is None. The result is in C order."""
+    call = Call("concatenate")
+    if not np.iterable(arrays):
+        raise TypeError(f"concatenate: arrays is a {type(arrays).__name__}; it takes a sequence of arrays")
+    parts = [call.input(f"arrays[{i}]", each) for i, each in enumerate(arrays)]
+    if not parts:
+        raise ValueError("concatenate: arrays is empty; it takes at least one array")
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    first, dtypes = parts[0].shape, {part.dtype for part in parts}
+    axis = as_axis("concatenate: axis", axis, len(first))
+    for i, part in enumerate(parts):
+        if part.ndim != len(first) or part.shape[:axis] + part.shape[axis + 1 :] != first[:axis] + first[axis + 1 :]:
+            raise ValueError(
+                f"concatenate: arrays[{i}] has shape {part.shape} and arrays[0] has shape {first}; "
+                f"it takes shapes that differ along axis {axis} alone"
+            )
+    if len(dtypes) > 1 and dtypes.intersection(FP8):
+        raise TypeError(f"concatenate: arrays has the types {sorted(map(str, dtypes))}; FP8 joins only its own type")
+    dtype = promote(dtypes) if len(dtypes) > 1 else parts[0].dtype
+    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
+    target = call.target(out)
+    if target is not None:
+        call.require(target, shape, dtype)
+    result, start = call.result(out, target, dense_layout(shape, dtype), reads=parts), 0
+    for part in parts:
+        caster("concatenate", dtype).run([part], [result.restrided(part.shape, result.strides, start)])
+        start += part.shape[axis] * result.strides[axis]
+    return call.finish()[0]

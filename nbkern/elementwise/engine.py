@@ -1,0 +1,175 @@
+"""The map engine: broadcasting, types and plans for any elementwise operation."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.dispatch.call import AnyArray, Call
+from nbkern.dispatch.overlap import share_memory
+from nbkern.dispatch.scalars import KINDS, as_scalar, word_maker
+from nbkern.dtypes import Kind
+from nbkern.intrinsics.define import Function
+from nbkern.memory.array import Array, allocate
+from nbkern.memory.interchange import layout_of
+from nbkern.memory.layout import Layout, Shape, broadcast_strides, broadcasts_to, dense_layout, layout
+from nbkern.memory.walk.plan import plan_walk
+from nbkern.runtime.kernel import Launch
+
+_MOST_PLANS = 512
+
+
+class Body(NamedTuple):
+    """An operation made specific to its operands' types."""
+
+    function: Function
+    """From a tuple of the inputs' bits to a tuple of the results' bits."""
+    stored: tuple[np.dtype, ...]
+    results: tuple[np.dtype, ...]
+    several: bool = False
+    """Whether the results are returned as a tuple."""
+
+
+class _Plan(NamedTuple):
+    launch: Launch
+    scalars: tuple[tuple[int, Callable[[Any], int]], ...]
+    """The inputs that go by value, and what makes each a word."""
+    new: Layout | None
+    """The layout of the result, if it is to be allocated."""
+    hazards: tuple[tuple[int, int, int, bool], ...]
+    """For each input: the distances from `out` between which they overlap, and whether a distance of 0 is safe."""
+
+
+def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    if len(cache) >= _MOST_PLANS:
+        cache.clear()
+    cache[key] = value
+    return value
+
+
+def _memory_order(sources: Sequence[Layout], shape: Shape) -> Shape:
+    """The axis order of the first input that is least broadcast."""
+    spread = [layout(shape, broadcast_strides(each, shape), each.dtype, 0) for each in sources]
+    fullest = max(spread, key=lambda each: sum(map(bool, each.strides)), default=None)
+    return fullest.order if fullest else tuple(range(len(shape)))
+
+
+class Map:
+    """An elementwise operation. `specialize` gives its body for the inputs' types, or refuses them."""
+
+    def __init__(self, name: str, parameters: Sequence[str], specialize: Callable[[tuple[Kind, ...]], Body]) -> None:
+        self.name, self.parameters, self._specialize = name, tuple(parameters), specialize
+        self._bodies: dict[tuple[Any, ...], Body] = {}
+        self._results: dict[tuple[Any, ...], tuple[Body, Shape, Shape]] = {}
+        self._plans: dict[tuple[Any, ...], _Plan] = {}
+        self._shortcuts: dict[tuple[Any, ...], _Plan] = {}
+
+    def __call__(self, *inputs: Any, out: Any = None) -> Any:
+        # A call like an earlier one, on Arrays and scalars, has passed every check that does not involve addresses.
+        key, words = [], []
+        for x in inputs:
+            if type(x) is Array:
+                key.append(x.layout)
+                words.append(x.address)
+            else:
+                key.append(type(x))
+                words.append(x)
+        if type(out) is Array and not out.readonly:
+            key.append(out.layout)
+        elif out is not None:
+            return self.dispatch(Call(self.name), inputs, out)
+        plan = self._shortcuts.get(tuple(key))
+        if plan is None:
+            return self._first_call(inputs, out, tuple(key))
+        launch, scalars, new, hazards = plan
+        for i, to_word in scalars:
+            words[i] = to_word(words[i])
+        if new:
+            out = allocate(new)
+        address = out.address
+        for i, nearest, farthest, in_place in hazards:
+            if nearest < words[i] - address < farthest and not (in_place and words[i] == address):
+                return self.dispatch(Call(self.name), inputs, out)
+        launch(*words, address)
+        return out
+
+    def _first_call(self, inputs: Sequence[Any], out: Any, key: tuple[Any, ...]) -> Any:
+        returned = self.dispatch(Call(self.name), inputs, out)
+        if type(returned) is Array and all(type(each) is Layout or each in KINDS for each in key):
+            plan = self._plan(key[: len(inputs)], (returned.layout,))
+            _remember(self._shortcuts, key, plan._replace(new=returned.layout, hazards=()) if out is None else plan)
+        return returned
+
+    def dispatch(self, call: Call, inputs: Sequence[Any], out: Any) -> Any:
+        """The whole operation, on any arguments."""
+        operands = []
+        for name, x in zip(self.parameters, inputs, strict=True):
+            scalar = None if type(x) is Array else as_scalar(x)
+            operands.append(call.input(name, x) if scalar is None else scalar)
+        sources = tuple([x.layout if type(x) is Array else type(x) for x in operands])
+        body, shape, order = self._results.get(sources) or _remember(self._results, sources, self._analyze(sources))
+        outs, targets = self._targets(call, out, body)
+        for target in targets:
+            if target is not None and target.shape != shape and broadcasts_to(shape, target.shape):
+                shape = target.shape
+        arrays, results = [x for x in operands if type(x) is Array], []
+        for each, target, dtype in zip(outs, targets, body.results, strict=True):
+            if target is not None:
+                call.require(target, shape, dtype)
+                order = (target.layout if isinstance(target, Array) else layout_of(target)).order
+            results.append(call.result(each, target, dense_layout(shape, dtype, order), reads_in_step=arrays))
+        self.run(operands, results)
+        returned = call.finish()
+        return tuple(returned) if body.several else returned[0]
+
+    def run(self, operands: Sequence[Any], results: Sequence[Array]) -> None:
+        """The kernel alone, on device arrays and scalars that are known to be right."""
+        sources = tuple([x.layout if type(x) is Array else type(x) for x in operands])
+        plan = self._plan(sources, tuple([each.layout for each in results]))
+        words = [x.address if type(x) is Array else x for x in (*operands, *results)]
+        for i, to_word in plan.scalars:
+            words[i] = to_word(words[i])
+        plan.launch(*words)
+
+    def _targets(self, call: Call, out: Any, body: Body) -> tuple[Sequence[Any], list[AnyArray | None]]:
+        count = len(body.results)
+        if not body.several:
+            return [out], [call.target(out)]
+        if out is not None and not (isinstance(out, tuple | list) and len(out) == count):
+            raise TypeError(f"{self.name}: out is a {type(out).__name__}; it takes a tuple of {count} arrays")
+        outs = [None] * count if out is None else out
+        targets = [call.target(each, f"out[{i}]") for i, each in enumerate(outs)]
+        if any(share_memory(*pair) for pair in itertools.combinations([t for t in targets if t is not None], 2)):
+            raise ValueError(f"{self.name}: the arrays in out overlap; it takes separate ones")
+        return outs, targets
+
+    def _body(self, sources: Sequence[Any]) -> Body:
+        kinds = tuple(each.dtype if type(each) is Layout else KINDS[each] for each in sources)
+        key = tuple(map(repr, kinds))  # np.dtype(float) == float, but they promote differently
+        return self._bodies.get(key) or _remember(self._bodies, key, self._specialize(kinds))
+
+    def _analyze(self, sources: Sequence[Any]) -> tuple[Body, Shape, Shape]:
+        arrays = {name: each for name, each in zip(self.parameters, sources, strict=True) if type(each) is Layout}
+        try:
+            shape = np.broadcast_shapes(*(each.shape for each in arrays.values()))
+        except ValueError:
+            listed = ", ".join(f"{name} has shape {each.shape}" for name, each in arrays.items())
+            raise ValueError(f"{self.name}: {listed}; it takes shapes that broadcast together") from None
+        return self._body(sources), shape, _memory_order(list(arrays.values()), shape)
+
+    def _plan(self, sources: tuple[Any, ...], targets: tuple[Layout, ...]) -> _Plan:
+        plan = self._plans.get(sources + targets)
+        if plan:
+            return plan
+        body, first = self._body(sources), targets[0]
+        scalars, hazards, inputs = [], [], []
+        for i, (name, source, stored) in enumerate(zip(self.parameters, sources, body.stored, strict=True)):
+            if type(source) is Layout:
+                hazards.append((i, first.low - source.high, first.high - source.low, source is first))
+            else:
+                must_fit = first.dtype if first.dtype.kind in "iu" else stored
+                scalars.append((i, word_maker(f"{self.name}: {name}", KINDS[source], stored, must_fit)))
+            inputs.append(source if type(source) is Layout else stored)
+        plan = _Plan(plan_walk(body.function, inputs, targets), tuple(scalars), None, tuple(hazards))
+        return _remember(self._plans, sources + targets, plan)

@@ -1,0 +1,73 @@
+"""Maps whose body is a formula: a scalar function between decoding the inputs and encoding the results."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dtypes import BOOL, FLOAT16, FLOAT64, FP8, Kind, computed_as, is_float, promote
+from nbkern.elementwise.engine import Body, Map
+from nbkern.intrinsics.convert import decoder, encoder
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.scalar import as_operand, as_plain
+from nbkern.intrinsics.unroll import across
+from nbkern.runtime.formula import Formula
+
+Rule = Callable[[Sequence[Kind]], np.dtype]
+"""From the inputs' types to the one that they are computed in and that the result has."""
+
+
+def formula_body(
+    formula: Formula, kinds: Sequence[Kind], seen: Sequence[Kind], results: Sequence[np.dtype], several: bool = False
+) -> Body:
+    """`seen` is the type in which the formula gets each input. A literal is converted to it on the host."""
+    stored = tuple(np.dtype(to) if isinstance(kind, type) else kind for kind, to in zip(kinds, seen, strict=True))
+    decode, enter = across(tuple(map(decoder, stored))), across(tuple(map(as_operand, seen)))
+    leave = across(tuple(as_plain(computed_as(dtype)) for dtype in results))
+    encode, function = across(tuple(encoder(dtype, computed_as(dtype)) for dtype in results)), formula.device_function
+    if several:
+        return Body(device(lambda bits: encode(leave(function(*enter(decode(bits)))))), stored, tuple(results), True)
+    return Body(device(lambda bits: encode(leave((function(*enter(decode(bits))),)))), stored, tuple(results))
+
+
+def refuse_fp8(name: str, parameters: Sequence[str], kinds: Sequence[Kind]) -> None:
+    for parameter, kind in zip(parameters, kinds, strict=True):
+        if isinstance(kind, np.dtype) and kind in FP8:
+            raise TypeError(f"{name}: {parameter} has type {kind}, which is for storage; cast it to a wider type first")
+
+
+def builtin(
+    name: str, function: Any, rule: Rule = promote, *, in_float64: Any = None, result: np.dtype | None = None
+) -> Map:
+    """`function` with all its inputs in one type. `in_float64` replaces a function that is tuned to float32."""
+    parameters, formula = tuple(inspect.signature(function).parameters), cache(Formula)
+
+    def specialize(kinds: tuple[Kind, ...]) -> Body:
+        refuse_fp8(name, parameters, kinds)
+        dtype = rule(kinds)
+        chosen = in_float64 if in_float64 and dtype == FLOAT64 else function
+        return formula_body(formula(chosen), kinds, [computed_as(dtype)] * len(kinds), [dtype if result is None else result])
+
+    return Map(name, parameters, specialize)
+
+
+def smallest_float(kinds: Sequence[Kind]) -> np.dtype:
+    """The rule of `np.exp`: an integer becomes the narrowest float that holds it."""
+    dtype = promote(kinds)
+    return dtype if is_float(dtype) else np.result_type(dtype, FLOAT16)
+
+
+def quotient(kinds: Sequence[Kind]) -> np.dtype:
+    dtype = promote(kinds)
+    return dtype if is_float(dtype) else FLOAT64
+
+
+def not_bool(name: str) -> Rule:
+    def rule(kinds: Sequence[Kind]) -> np.dtype:
+        if promote(kinds) == BOOL:
+            raise TypeError(f"{name}: the operands have type bool; it takes integers or floats")
+        return promote(kinds)
+
+    return rule

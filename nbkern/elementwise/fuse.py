@@ -1,0 +1,85 @@
+"""Users' own elementwise operations."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from nbkern.dtypes import BOOL, Kind, computed_as, is_float, promote
+from nbkern.elementwise.engine import Body, Map
+from nbkern.elementwise.formulas import formula_body, refuse_fp8
+from nbkern.runtime.formula import Formula
+
+
+def _seen(kind: Kind, common: np.dtype) -> Kind:
+    """Floats are computed in one type. Integers and bools stay what they are, to serve as counts and masks."""
+    if kind is bool:
+        return BOOL
+    if kind is int:
+        return int
+    return computed_as(common) if isinstance(kind, type) or is_float(kind) else kind
+
+
+def _result(kind: Kind, common: np.dtype) -> np.dtype:
+    return common if is_float(common) and np.dtype(kind) != BOOL else np.dtype(kind)
+
+
+class Fused:
+    """A scalar function as one broadcasting kernel. Call it with arrays and numbers, and optionally `out=`."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.py_func: Any = getattr(function, "py_func", function)
+        if not isinstance(self.py_func, FunctionType):
+            raise TypeError(f"fuse: function is a {type(function).__name__}; it takes a function made by def or lambda")
+        functools.update_wrapper(self, self.py_func, updated=())
+        self.name: str = self.py_func.__name__
+        self._signature = inspect.signature(self.py_func, follow_wrapped=False)
+        self.parameters = tuple(self._signature.parameters)
+        ordinary = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in self._signature.parameters.values())
+        if not self.parameters or not ordinary or "out" in self.parameters:
+            raise TypeError(
+                f"fuse: {self.name} has the parameters {self._signature}; it takes a function with one or more "
+                "positional parameters, none of them named out"
+            )
+        self._map = Map(self.name, self.parameters, self._specialize)
+
+    @functools.cached_property
+    def formula(self) -> Formula:
+        """Made at the first call, when the helpers and constants that the function names exist."""
+        return Formula(self.py_func)
+
+    def _specialize(self, kinds: Sequence[Kind]) -> Body:
+        refuse_fp8(self.name, self.parameters, kinds)
+        common = promote(kinds)
+        seen = [_seen(kind, common) for kind in kinds]
+        try:
+            several, results = self.formula.results(seen)
+        except TypeError:
+            vars(self).pop("formula", None)  # so that defining a missing name mends it
+            raise
+        return formula_body(self.formula, kinds, seen, [_result(kind, common) for kind in results], several)
+
+    def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
+        if named or len(inputs) != len(self.parameters):
+            try:
+                bound = self._signature.bind(*inputs, **named)
+            except TypeError as error:
+                raise TypeError(f"{self.name}{self._signature}: {error}") from None
+            bound.apply_defaults()
+            inputs = bound.args
+        return self._map(*inputs, out=out)
+
+    def __repr__(self) -> str:
+        return f"<nbkern.fuse {self.name}{self._signature}>"
+
+
+def fuse(function: Callable[..., Any]) -> Fused:
+    """Turns a scalar Python function into one broadcasting kernel.
+
+    It may use `math`, branches, loops and other functions, and return a tuple. Literals adapt to the arrays, so
+    float32 stays float32. Its globals are read once, at the first call.
+    """
+    return Fused(function)

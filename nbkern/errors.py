@@ -1,0 +1,13 @@
+"""The exceptions that are nbkern's own. Bad input raises plain ValueError or TypeError."""
+
+
+class CudaError(RuntimeError):
+    """The CUDA driver, the compiler or cuBLAS failed."""
+
+
+class NoDeviceError(CudaError):
+    """No usable GPU was found."""
+
+
+class OutOfMemoryError(MemoryError):
+    """An allocation failed. The library stays usable."""

@@ -1,0 +1,41 @@
+"""Warp shuffles of 32- and 64-bit numbers. All 32 lanes of the warp must take part."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from numba import cuda
+
+from nbkern.intrinsics.define import SIMULATED, Function, device
+
+WARP = 32
+_EVERY_LANE = 0xFFFFFFFF
+_PATIENCE_SECONDS = 60
+
+SOURCE_LANE: dict[str, Callable[[int, int], int]] = {
+    "xor": lambda lane, mask: lane ^ mask,
+    "down": lambda lane, delta: lane + delta if lane + delta < WARP else lane,
+    "index": lambda lane, source: source % WARP,
+}
+
+
+def _twin(mode: str) -> Function:
+    def shuffle(value: Any, operand: int) -> Any:
+        thread: Any = threading.current_thread()
+        warp, lane = divmod(thread.thread_id, WARP)
+        values, barrier = vars(thread._manager).setdefault(f"warp{warp}", ([None] * WARP, threading.Barrier(WARP)))
+        values[lane] = value
+        barrier.wait(_PATIENCE_SECONDS)
+        received = values[SOURCE_LANE[mode](lane, operand)]
+        barrier.wait(_PATIENCE_SECONDS)  # nobody overwrites a value that is still to be read
+        return received
+
+    return shuffle
+
+
+if SIMULATED:
+    shuffle_xor, shuffle_down, shuffle_index = _twin("xor"), _twin("down"), _twin("index")
+else:
+    shuffle_xor = device(lambda value, mask: cuda.shfl_xor_sync(_EVERY_LANE, value, mask))
+    shuffle_down = device(lambda value, delta: cuda.shfl_down_sync(_EVERY_LANE, value, delta))
+    shuffle_index = device(lambda value, source: cuda.shfl_sync(_EVERY_LANE, value, source))

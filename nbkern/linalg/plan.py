@@ -1,0 +1,102 @@
+"""Fits NumPy's stacks of matrices to a backend: which operands are used in place, and which are repacked."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkern.dtypes import HALVES
+from nbkern.errors import CudaError
+from nbkern.intrinsics.define import SIMULATED
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.linalg import cublas, tiled
+from nbkern.linalg.problem import Gemm, Problem
+from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_strides, layout
+from nbkern.memory.views import reshaped_strides
+
+_WORTH_ALIGNING = 512
+"""With every side this long, a copy costs less than cuBLAS's kernels for unaligned rows do."""
+
+
+class Plan(NamedTuple):
+    """Each layout is None if that array is used as it is, and otherwise that of its stand-in."""
+
+    a: Layout | None
+    b: Layout | None
+    c: Layout | None
+    gemm: Gemm
+
+
+def _as_batch(stack: Layout, batch: Shape) -> Layout | None:
+    """`stack` broadcast to `batch` and seen with one batch axis, if its strides allow."""
+    shape, single = (*batch, *stack.shape[-2:]), (math.prod(batch), *stack.shape[-2:])
+    strides = broadcast_strides(stack, shape)
+    between = reshaped_strides(layout(batch, strides[:-2], stack.dtype, 0), single[:1])
+    return between and layout(single, (between[0] if single[0] > 1 else 0, *strides[-2:]), stack.dtype, stack.phase)
+
+
+def _as_rows(matrices: Layout) -> Layout | None:
+    """A batch as one tall matrix, if its strides allow."""
+    batch, rows, columns = matrices.shape
+    between = reshaped_strides(layout((batch, rows), matrices.strides[:2], matrices.dtype, 0), (batch * rows,))
+    return between and layout((1, batch * rows, columns), (0, between[0], matrices.strides[2]), matrices.dtype, matrices.phase)
+
+
+def _repacked(stack: Layout, batch: Shape, dtype: np.dtype, may_transpose: bool) -> Layout:
+    """A layout for a copy of `stack`, with each row, or column if it is stored that way, aligned."""
+    shape = (*batch, *stack.shape[-2:]) if math.prod(stack.shape[:-2]) > 1 else stack.shape
+    order = list(range(len(shape)))
+    if may_transpose and stack.order[-1] == len(stack.shape) - 2:
+        order[-2:] = order[:-3:-1]
+    padded = list(shape)
+    padded[order[-1]] += -shape[order[-1]] % (PACK_BYTES // dtype.itemsize) if shape[order[-1]] > PACK_BYTES else 0
+    return layout(shape, dense_strides(tuple(padded), dtype, order), dtype, 0)
+
+
+def _transposed(stack: Layout) -> Layout:
+    shape, strides = ((*each[:-2], each[-1], each[-2]) for each in (stack.shape, stack.strides))
+    return layout(shape, strides, stack.dtype, stack.phase)
+
+
+def _fit(
+    stack: Layout, batch: Shape, dtype: np.dtype, suits: Callable[[Layout], bool], may_transpose: bool
+) -> tuple[Layout | None, Layout]:
+    matrices = _as_batch(stack, batch)
+    if matrices and stack.dtype == dtype and suits(matrices):
+        return None, matrices
+    stand_in = _repacked(stack, batch, dtype, may_transpose)
+    matrices = _as_batch(stand_in, batch)
+    assert matrices
+    return stand_in, matrices
+
+
+@lru_cache(maxsize=1024)
+def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: bool, tf32: bool, backend: str) -> Plan:
+    """For non-empty stacks with at least two axes each, multiplied as `dtype`."""
+    if not bias and min(c.shape[-2:]) > 1 and abs(c.strides[-2]) < abs(c.strides[-1]):
+        turned = plan(_transposed(b), _transposed(a), _transposed(c), dtype, bias, relu, tf32, backend)
+        for_b, for_a, for_c = (each and _transposed(each) for each in turned[:3])
+        return Plan(for_a, for_b, for_c, lambda a, b, *rest: turned.gemm(b, a, *rest))
+
+    on_cublas = backend in ("auto", "cublas") and not SIMULATED
+    align = (dtype in HALVES or tf32) and min(a.size // a.shape[-1], *b.shape[-2:]) >= _WORTH_ALIGNING
+
+    def suits(*transposes: bool) -> Callable[[Layout], bool]:
+        return lambda matrices: not on_cublas or (
+            any(cublas.leading_dimension(matrices, each) for each in transposes)
+            and (not align or cublas.alignment(matrices) == PACK_BYTES)
+        )
+
+    batch = c.shape[:-2]
+    (for_a, left), (for_b, right) = (_fit(each, batch, dtype, suits(False, True), True) for each in (a, b))
+    for_c, result = _fit(c, batch, c.dtype, suits(False), False)
+    tall_left, tall_result = _as_rows(left), _as_rows(result)
+    if right.strides[0] == 0 and tall_left and tall_result and suits(False, True)(tall_left) and suits(False)(tall_result):
+        left, right, result = tall_left, layout((1, *right.shape[1:]), right.strides, dtype, right.phase), tall_result
+    problem = Problem(left, right, result, bias, relu, tf32)
+    gemm = cublas.plan(problem) if on_cublas else None
+    if gemm is None and on_cublas and backend == "cublas":
+        raise CudaError(f"cuBLAS has no kernel for {dtype} {a.shape} @ {b.shape} on this GPU; backend='auto' has")
+    return Plan(for_a, for_b, for_c, gemm or tiled.plan(problem))

@@ -1,0 +1,1 @@
+"""Arrays, pools, interchange with other libraries, strided walks and transfers."""

@@ -1,0 +1,47 @@
+"""New arrays."""
+
+from typing import Any
+
+import numpy as np
+
+from nbkern.dtypes import as_dtype
+from nbkern.memory import device_pool, host_pool
+from nbkern.memory.array import Array, allocate
+from nbkern.memory.layout import Layout, channels_last_order, dense_layout
+from nbkern.memory.views import as_shape
+from nbkern.runtime.context import current, started
+from nbkern.runtime.driver import check, cu
+
+
+def _requested(operation: str, shape: Any, dtype: Any, channels_last: bool) -> Layout:
+    lengths = as_shape(f"{operation}: shape", shape)
+    if min(lengths, default=0) < 0:
+        raise ValueError(f"{operation}: shape is {lengths}; it takes lengths of 0 or more")
+    order = channels_last_order(operation, lengths) if channels_last else None
+    return dense_layout(lengths, as_dtype(f"{operation}: dtype", dtype), order)
+
+
+def empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
+    """An uninitialized device array."""
+    return allocate(_requested("empty", shape, dtype, channels_last))
+
+
+def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
+    """A device array of zeros."""
+    array = allocate(_requested("zeros", shape, dtype, channels_last))
+    if array.size:
+        check(cu.cuMemsetD8Async(array.address, 0, array.nbytes, current().stream))
+    return array
+
+
+def pinned_empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> np.ndarray:
+    """An uninitialized NumPy array in page-locked memory, which transfers at the full speed of the bus."""
+    return host_pool.pinned.empty(_requested("pinned_empty", shape, dtype, channels_last))[0]
+
+
+def empty_cache() -> None:
+    """Gives the device, pinned and host memory that no array is using back to the system."""
+    host_pool.pageable.clear()
+    if started():
+        host_pool.pinned.clear()
+        device_pool.trim()

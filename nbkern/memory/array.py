@@ -1,0 +1,207 @@
+"""nbkern's device array."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+
+from nbkern.dtypes import BFLOAT16, FP8
+from nbkern.intrinsics.define import SIMULATED
+from nbkern.memory import dlpack, views
+from nbkern.memory.device_pool import Allocation
+from nbkern.memory.host_pool import numpy_view
+from nbkern.memory.layout import Layout, Shape, dense_layout, layout_at
+from nbkern.memory.walk.copy import copy_bits
+from nbkern.runtime.context import current
+from nbkern.runtime.driver import DEFAULT_STREAM
+from nbkern.runtime.simulator import in_kernel
+from nbkern.runtime.streams import order
+
+_Operator = Callable[..., "Array"]
+
+
+class Array:
+    """A strided array on the GPU. Make one with `to_device`, `empty`, `zeros` or `asarray`."""
+
+    __slots__ = ("__weakref__", "address", "layout", "owner", "readonly")
+    __array_priority__ = 100  # `numpy_array + array` comes here
+    __hash__ = None  # type: ignore[assignment]
+
+    # These need later layers; nbkern.methods supplies them.
+    copy_to_host: ClassVar[Callable[..., np.ndarray]]
+    astype: ClassVar[_Operator]
+    copy: ClassVar[_Operator]
+    _assign: ClassVar[Callable[..., Any]]
+    __add__: ClassVar[_Operator]
+    __radd__: ClassVar[_Operator]
+    __sub__: ClassVar[_Operator]
+    __rsub__: ClassVar[_Operator]
+    __mul__: ClassVar[_Operator]
+    __rmul__: ClassVar[_Operator]
+    __truediv__: ClassVar[_Operator]
+    __rtruediv__: ClassVar[_Operator]
+    __pow__: ClassVar[_Operator]
+    __rpow__: ClassVar[_Operator]
+    __matmul__: ClassVar[_Operator]
+    __rmatmul__: ClassVar[_Operator]
+    __neg__: ClassVar[_Operator]
+    __abs__: ClassVar[_Operator]
+    __lt__: ClassVar[_Operator]
+    __le__: ClassVar[_Operator]
+    __gt__: ClassVar[_Operator]
+    __ge__: ClassVar[_Operator]
+
+    def __init__(self, address: int, layout: Layout, owner: Any, readonly: bool = False) -> None:
+        self.address, self.layout, self.owner, self.readonly = address, layout, owner, readonly
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+    @property
+    def strides(self) -> Shape:
+        """In bytes, as NumPy's."""
+        return self.layout.strides
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.layout.dtype
+
+    @property
+    def itemsize(self) -> int:
+        return self.layout.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        return self.layout.size
+
+    @property
+    def nbytes(self) -> int:
+        return self.layout.nbytes
+
+    @property
+    def ndim(self) -> int:
+        return len(self.layout.shape)
+
+    @property
+    def T(self) -> "Array":
+        return self.restrided(self.shape[::-1], self.strides[::-1])
+
+    def restrided(self, shape: Any, strides: Any, offset: int = 0) -> "Array":
+        """A view of the same memory. Nothing checks that it stays inside."""
+        address = self.address + offset
+        return Array(address, layout_at(address, shape, strides, self.layout.dtype), self.owner, self.readonly)
+
+    def transpose(self, *axes: Any) -> "Array":
+        """A view with the axes in this order, or reversed."""
+        if not axes or axes[0] is None:
+            return self.T
+        given = views.as_shape("transpose: axes", axes[0] if len(axes) == 1 else axes)
+        chosen = [views.as_axis("transpose: an axis", axis, self.ndim) for axis in given]
+        if sorted(chosen) != list(range(self.ndim)):
+            raise ValueError(f"transpose: axes is {given}; it takes each of the {self.ndim} axes once")
+        return self.restrided([self.shape[axis] for axis in chosen], [self.strides[axis] for axis in chosen])
+
+    def reshape(self, *shape: Any) -> "Array":
+        """The same elements in C order under a new shape: a view where NumPy's would be, otherwise a copy."""
+        wanted = views.completed(views.as_shape("reshape: shape", shape[0] if len(shape) == 1 else shape), self.size)
+        strides = views.reshaped_strides(self.layout, wanted)
+        if strides is None:
+            return packed(self, dense_layout(self.shape, self.dtype)).reshape(wanted)
+        return self.restrided(wanted, strides)
+
+    def __getitem__(self, key: Any) -> Any:
+        if SIMULATED and in_kernel():
+            return numpy_view(self.address, self.layout, self)[key]
+        offset, shape, strides = views.sliced(self.layout, key)
+        return self.restrided(shape, strides, offset)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if SIMULATED and in_kernel():
+            numpy_view(self.address, self.layout, self, self.readonly)[key] = value
+        else:
+            self[key]._assign(value)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an Array with no axes has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Array"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def item(self) -> Any:
+        """The only element, as a Python number. Waits for it."""
+        if self.size != 1:
+            raise ValueError(f"an Array of shape {self.shape} is not one number")
+        return self.copy_to_host().item()
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __repr__(self) -> str:
+        return f"nbkern.Array(shape={self.shape}, dtype={self.dtype})"
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        if copy is False:
+            raise ValueError("an Array is on the GPU, so NumPy cannot have it without a copy")
+        return np.asarray(self.copy_to_host(), dtype)
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self.dtype == BFLOAT16 or self.dtype in FP8:
+            raise AttributeError(f"the CUDA array interface cannot describe {self.dtype}; use DLPack")
+        return {
+            "shape": self.shape,
+            "strides": None if self.layout.follows(range(self.ndim)) else self.strides,
+            "typestr": self.dtype.str,
+            "data": (self.address if self.size else 0, self.readonly),
+            "stream": current().stream,
+            "version": 3,
+        }
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return (dlpack.CPU, 0) if SIMULATED else (dlpack.CUDA, current().device.index)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        here = self.__dlpack_device__()
+        if dl_device is not None and tuple(dl_device) != here:
+            if copy is False or dl_device[0] != dlpack.CPU:
+                raise BufferError(f"an Array on DLPack device {here} cannot be shared with device {tuple(dl_device)}")
+            host = self.copy_to_host()
+            described = layout_at(host.ctypes.data, host.shape, host.strides, host.dtype)
+            return dlpack.write(dlpack.Imported(host.ctypes.data, described, False), host, (dlpack.CPU, 0), max_version)
+        shared = packed(self) if copy else self
+        if stream != -1:
+            order(current().stream, stream or DEFAULT_STREAM)
+        return dlpack.write(dlpack.Imported(shared.address, shared.layout, shared.readonly), shared, here, max_version)
+
+
+def allocate(layout: Layout) -> Array:
+    """A new array with this layout, which starts at its lowest address."""
+    block = Allocation(layout.high)
+    return Array(block.address, layout, block)
+
+
+def copy_into(target: Array, source: Array) -> Array:
+    """The raw strided copy: one type, no overlap, and `source` broadcasts."""
+    copy_bits(source.layout, target.layout)(source.address, target.address)
+    return target
+
+
+def packed(source: Array, layout: Layout | None = None) -> Array:
+    """A copy without gaps, by default in the same axis order."""
+    return copy_into(allocate(layout or dense_layout(source.shape, source.dtype, source.layout.order)), source)

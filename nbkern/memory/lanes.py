@@ -1,0 +1,127 @@
+"""Copies between pageable host memory and the GPU, over several lanes.
+
+The GPU can only reach pinned memory, and one core cannot fill pinned buffers as fast as the bus empties them. So each
+lane has a thread, a stream and two pinned buffers: it copies into or out of one while the other is on the bus.
+"""
+
+import ctypes
+import os
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.memory import lane_loop as fields
+from nbkern.memory.host_pool import HUGE_PAGE, PinnedMemory, is_pinned
+from nbkern.runtime.context import current
+from nbkern.runtime.driver import check, cu, entry_point, failure
+from nbkern.runtime.native import host_function
+from nbkern.runtime.streams import new_event, new_stream
+
+DIRECT_BYTES = 1 << 20
+"""Up to this size the driver's own staging is as quick."""
+
+MOST_LANES = 12
+BUFFER_BYTES = 4 << 20
+_SMALLEST_CHUNK = 256 << 10
+_CHUNKS_PER_LANE = 4
+
+_DRIVER = {
+    fields.COPY_UP: "cuMemcpyHtoDAsync",
+    fields.COPY_DOWN: "cuMemcpyDtoHAsync",
+    fields.RECORD: "cuEventRecord",
+    fields.WAIT: "cuEventSynchronize",
+    fields.STREAM_WAIT: "cuStreamWaitEvent",
+}
+_LIBC = {fields.MEMCPY: "memcpy", fields.YIELD: "sched_yield", fields.POST: "sem_post", fields.SLEEP: "sem_wait"}
+
+
+def schedule(size: int, upload: bool, fresh: bool) -> tuple[int, int, int]:
+    """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped."""
+    lanes = max(1, min(MOST_LANES, len(os.sched_getaffinity(0)), size // (2 * _SMALLEST_CHUNK)))
+    # Two lanes that fault on one huge page would each clear a page.
+    smallest = HUGE_PAGE if fresh else _SMALLEST_CHUNK
+    return lanes, min(BUFFER_BYTES, max(smallest, 1 << (size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1)), 1
+
+
+class _Lane:
+    def __init__(self) -> None:
+        self.memory = PinnedMemory(2 * BUFFER_BYTES)
+        buffers = self.memory.address, self.memory.address + BUFFER_BYTES
+        self.fields = np.array([int(new_stream()), *buffers, int(new_event()), int(new_event())], np.int64)
+
+
+class _Lanes:
+    """The lanes, made as they are needed. The first belongs to whichever thread is calling."""
+
+    def __init__(self) -> None:
+        self.run = host_function(fields.run_lane, 3)
+        self.lanes: list[_Lane] = []
+        self.ready = new_event()
+        self.job = np.zeros(fields.JOB_FIELDS, np.int64)
+        libc = ctypes.CDLL(None)
+        for field, name in _DRIVER.items():
+            self.job[field] = entry_point(name)
+        for field, name in _LIBC.items():
+            self.job[field] = ctypes.cast(libc[name], ctypes.c_void_p).value
+        libc.sem_init(ctypes.c_void_p(self.job[fields.SEMAPHORE :].ctypes.data), 0, 0)
+
+    def _serve(self, lane: _Lane) -> None:
+        current()
+        self.run(self.job.ctypes.data, lane.fields.ctypes.data, 1)
+
+    def copy(self, host: int, device: int, size: int, upload: bool, fresh: bool) -> None:
+        count, chunk, mode = schedule(size, upload, fresh)
+        chunks, stream = -(-size // chunk), current().stream
+        count = min(count, chunks)
+        while len(self.lanes) < count:
+            self.lanes.append(_Lane())
+            if len(self.lanes) > 1:
+                threading.Thread(target=self._serve, args=self.lanes[-1:], name="nbkern lane", daemon=True).start()
+        check(cu.cuEventRecord(self.ready, stream))
+        self.job[fields.DONE] = 0
+        described = chunks, chunk, size, host, device, upload, int(self.ready), stream, count - 1, 0, mode
+        self.job[fields.CHUNKS : fields.MODE + 1] = described
+        # One native call from start to end, so Ctrl-C cannot leave a job half done.
+        code = self.run(self.job.ctypes.data, self.lanes[0].fields.ctypes.data, 0)
+        if code:
+            raise failure(code)
+
+
+def _reset() -> None:
+    global _lanes, _turn
+    _lanes, _turn = cache(_Lanes), threading.Lock()
+
+
+_lanes: Any
+_turn: Any
+_reset()
+os.register_at_fork(after_in_child=_reset)
+
+
+def upload_bytes(device: int, host: int, size: int) -> None:
+    """Returns once the host memory may be reused. Later work on the current stream sees the data."""
+    stream = current().stream
+    pinned = is_pinned(host, size)
+    if pinned or size <= DIRECT_BYTES:
+        check(cu.cuMemcpyHtoDAsync(device, host, size, stream))
+        if pinned:
+            check(cu.cuStreamSynchronize(stream))
+        return
+    if size > 2 * BUFFER_BYTES:  # it may have to wait for queued work, and one thread spinning is enough
+        check(cu.cuStreamSynchronize(stream))
+    with _turn:
+        _lanes().copy(host, device, size, True, False)
+
+
+def download_bytes(host: int, device: int, size: int, fresh: bool = False) -> None:
+    """Returns once the data has arrived."""
+    stream = current().stream
+    direct = size <= DIRECT_BYTES or is_pinned(host, size)
+    if direct:
+        check(cu.cuMemcpyDtoHAsync(host, device, size, stream))
+    check(cu.cuStreamSynchronize(stream))
+    if not direct:
+        with _turn:
+            _lanes().copy(host, device, size, False, fresh)

@@ -1,0 +1,68 @@
+"""Strided arrays to and from the GPU. The bus carries runs of bytes; rearranging is left to the GPU."""
+
+import numpy as np
+
+from nbkern.memory import host_pool
+from nbkern.memory.array import Array, copy_into, packed
+from nbkern.memory.device_pool import Allocation
+from nbkern.memory.interchange import layout_of
+from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
+from nbkern.memory.layout import Layout, dense_layout, layout_at, same_steps
+
+_SPARSEST = 4
+"""A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""
+
+
+def _address(host: np.ndarray) -> int:
+    return host.__array_interface__["data"][0]
+
+
+def _same_run(host: np.ndarray, device: Layout) -> bool:
+    """Whether both are one run of bytes with the elements in the same places."""
+    alike = device.dense and host.dtype == device.dtype and host.shape == device.shape
+    return alike and same_steps(host.shape, host.strides, device.strides)
+
+
+def upload(host: np.ndarray) -> Array:
+    """A device array with the values and axis order of `host`. It may have gaps and broadcast axes as well."""
+    source = layout_of(host)
+    ragged = any(stride % host.itemsize for stride in host.strides)
+    if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
+        return upload(host.astype(host.dtype.type, order="K"))
+    block = Allocation(source.high - source.low)
+    if source.size:
+        upload_bytes(block.address, _address(host) + source.low, source.high - source.low)
+    address = block.address - source.low
+    return Array(address, layout_at(address, host.shape, host.strides, host.dtype), block)
+
+
+def upload_into(target: Array, host: np.ndarray) -> None:
+    if not _same_run(host, target.layout):
+        copy_into(target, upload(host))
+    elif target.size:
+        upload_bytes(target.address, _address(host), target.nbytes)
+
+
+def download(source: Array) -> np.ndarray:
+    """A new NumPy array with the values and axis order of `source`."""
+    source = source if source.layout.dense else packed(source)
+    layout = dense_layout(source.shape, source.dtype, source.layout.order)
+    if layout.nbytes > DIRECT_BYTES:
+        host, fresh = host_pool.pageable.empty(layout)
+    else:
+        host, fresh = np.ndarray(layout.shape, layout.dtype, strides=layout.strides), False
+    if layout.size:
+        download_bytes(_address(host), source.address, layout.nbytes, fresh)
+    return host
+
+
+def download_into(host: np.ndarray, source: Array) -> None:
+    if not host.size:
+        return
+    arranged = dense_layout(host.shape, source.dtype, layout_of(host).order)
+    if source.shape != host.shape or not source.layout.follows(arranged.order):
+        source = packed(source, arranged)
+    if _same_run(host, source.layout):
+        download_bytes(_address(host), source.address, source.nbytes)
+    else:
+        np.copyto(host, download(source))

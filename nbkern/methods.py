@@ -1,0 +1,96 @@
+"""The parts of `Array` that are built on operations: operators, assignment, copies and pickling."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dispatch.overlap import same_elements
+from nbkern.dispatch.scalars import as_scalar
+from nbkern.dtypes import BOOL, BY_NAME, unsigned
+from nbkern.elementwise import arithmetic
+from nbkern.elementwise.cast import cast, caster
+from nbkern.elementwise.copy import copy, to_device, to_host
+from nbkern.elementwise.formulas import builtin, not_bool
+from nbkern.linalg.matmul import matmul
+from nbkern.memory.array import Array, packed
+
+PICKLE_FORMAT = 1
+
+_BINARY: dict[str, Callable[..., Any]] = {
+    "add": arithmetic.add,
+    "sub": arithmetic.subtract,
+    "mul": arithmetic.multiply,
+    "truediv": arithmetic.divide,
+    "pow": arithmetic.power,
+    "matmul": matmul,
+}
+_COMPARISONS = {
+    "lt": builtin("<", lambda a, b: a < b, result=BOOL),
+    "le": builtin("<=", lambda a, b: a <= b, result=BOOL),
+    "gt": builtin(">", lambda a, b: a > b, result=BOOL),
+    "ge": builtin(">=", lambda a, b: a >= b, result=BOOL),
+    "eq": builtin("==", lambda a, b: a == b, result=BOOL),
+    "ne": builtin("!=", lambda a, b: a != b, result=BOOL),
+}
+_negative = builtin("negative", lambda x: -x, not_bool("negative"))
+_absolute = builtin("abs", lambda x: abs(x))
+
+
+def _assign(target: Array, value: Any) -> None:
+    if type(value) is Array and value.dtype == target.dtype and same_elements(value, target):
+        return  # the last step of `a[key] += b`
+    call = Call("Array assignment")
+    if as_scalar(value) is None:
+        value = call.input("the value", value)
+        while value.ndim > target.ndim and value.shape[0] == 1:
+            value = value[0]
+    caster(call.operation, target.dtype).dispatch(call, (value,), target)
+
+
+def _reduce(array: Array) -> tuple[Any, ...]:
+    """Plain unsigned integers in C order, so that a pickle depends on nothing but NumPy and `load_array`."""
+    order = array.layout.order
+    return load_array, (PICKLE_FORMAT, array.dtype.name, order, to_host(array.transpose(order)).view(unsigned(array.itemsize)))
+
+
+def load_array(version: int, *stored: Any) -> Array:
+    """Pickles name this function, so it keeps its name and its module."""
+    if version > PICKLE_FORMAT:
+        raise ValueError(f"this Array was pickled in format {version}; this nbkern reads up to {PICKLE_FORMAT}")
+    dtype, order, bits = stored
+    return to_device(bits.view(BY_NAME[dtype]).transpose(np.argsort(order)))
+
+
+def _bind_binary(name: str, operation: Callable[..., Any]) -> None:
+    setattr(Array, f"__{name}__", lambda self, other: operation(self, other))
+    setattr(Array, f"__r{name}__", lambda self, other: operation(other, self))
+    setattr(Array, f"__i{name}__", lambda self, other: operation(self, other, out=self))
+
+
+def _bind_comparison(name: str, operation: Callable[..., Any]) -> None:
+    def compare(self: Array, other: Any) -> Any:
+        return NotImplemented if other is None or isinstance(other, str) else operation(self, other)
+
+    setattr(Array, f"__{name}__", compare)
+
+
+def bind() -> None:
+    for name, operation in _BINARY.items():
+        _bind_binary(name, operation)
+    for name, operation in _COMPARISONS.items():
+        _bind_comparison(name, operation)
+    others = {
+        "__neg__": lambda self: _negative(self),
+        "__abs__": lambda self: _absolute(self),
+        "__reduce__": _reduce,
+        "__copy__": lambda self: packed(self),
+        "__deepcopy__": lambda self, memo: packed(self),
+        "_assign": _assign,
+        "astype": lambda self, dtype: cast(self, dtype),
+        "copy": lambda self: copy(self),
+        "copy_to_host": lambda self, out=None: to_host(self, out=out),
+    }
+    for name, method in others.items():
+        setattr(Array, name, method)

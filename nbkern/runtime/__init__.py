@@ -1,0 +1,1 @@
+"""The GPU context, the compiler, the compile cache and launches."""

@@ -1,0 +1,72 @@
+"""A `@cuda.jit` function to PTX and to a cubin. None of it needs a GPU."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from functools import cache
+from types import SimpleNamespace
+from typing import Any
+
+from cuda import pathfinder
+from cuda.bindings import nvjitlink
+from numba import cuda
+from numba.cuda import dispatcher
+from numba.cuda.core.compiler_lock import global_compiler_lock
+
+from nbkern.errors import CudaError
+
+INSTALL_HINT = "install nbkern's cu13 extra, or cu12 for a CUDA 12 driver: pip install '.[cu13]' in nbkern's folder"
+
+
+def load_library(name: str) -> str:
+    """Loads one of NVIDIA's libraries and gives its path."""
+    try:
+        return pathfinder.load_nvidia_dynamic_lib(name).abs_path
+    except pathfinder.DynamicLibNotFoundError:
+        raise CudaError(f"NVIDIA's {name} library was not found; {INSTALL_HINT}") from None
+
+
+@cache
+def toolchain() -> tuple[Any, ...]:
+    """Tells one installed compiler from another. NVVM has no useful version, so its size stands in."""
+    load_library("nvJitLink")
+    return nvjitlink.version(), os.path.getsize(load_library("nvvm"))
+
+
+@contextlib.contextmanager
+def compiling_for(architecture: int) -> Iterator[None]:
+    """Numba asks the current GPU for its architecture whenever it meets a device function. This answers instead."""
+    toolchain()
+    with global_compiler_lock:
+        ask = dispatcher.get_current_device
+        dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=divmod(architecture, 10))
+        try:
+            yield
+        finally:
+            dispatcher.get_current_device = ask
+
+
+def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: int) -> str:
+    with compiling_for(architecture):
+        return cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)[0]
+
+
+def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
+    """The machine code, and the assembler's report of registers and spills."""
+    options = [f"-arch=sm_{architecture}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    linker = nvjitlink.create(len(options), options)
+
+    def read(size: Any, fill: Any) -> bytes:
+        buffer = bytearray(size(linker))
+        fill(linker, buffer)
+        return bytes(buffer)
+
+    try:
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel.ptx")
+        nvjitlink.complete(linker)
+        cubin = read(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
+        return cubin, read(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()
+    except nvjitlink.nvJitLinkError:
+        raise CudaError(read(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode().rstrip("\0")) from None
+    finally:
+        nvjitlink.destroy(linker)

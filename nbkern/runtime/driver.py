@@ -1,0 +1,35 @@
+"""The CUDA driver, or its stand-in under the simulator, and its errors."""
+
+from typing import Any
+
+from cuda.bindings import driver as bindings
+
+from nbkern.errors import CudaError, OutOfMemoryError
+from nbkern.intrinsics.define import SIMULATED
+from nbkern.runtime.simulator import SimulatedDriver
+
+cu: Any = SimulatedDriver() if SIMULATED else bindings
+
+DEFAULT_STREAM = 1
+"""CU_STREAM_LEGACY, which is also how DLPack and the array interface name it."""
+
+_API_VERSION = 12000
+
+
+def failure(code: int) -> Exception:
+    result = bindings.CUresult(code)
+    if result == bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        return OutOfMemoryError("the CUDA driver is out of memory")
+    return CudaError(f"{result.name}: {(cu.cuGetErrorString(result)[1] or b'').decode()}")
+
+
+def check(returned: tuple[Any, ...]) -> Any:
+    """A driver call's first result, if it has one."""
+    if returned[0]:
+        raise failure(returned[0])
+    return returned[1] if len(returned) > 1 else None
+
+
+def entry_point(name: str) -> int:
+    """A driver function's address, for callers that cannot afford the bindings or the GIL."""
+    return int(check(cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)))

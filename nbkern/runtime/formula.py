@@ -1,0 +1,139 @@
+"""Turns a scalar Python function into a device function that computes as NumPy would, and finds what it returns."""
+
+import builtins
+import json
+import linecache
+import os
+import re
+import warnings
+from collections.abc import Sequence
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+import numba
+import numpy as np
+from numba import types
+
+from nbkern.dtypes import Kind
+from nbkern.errors import CudaError
+from nbkern.intrinsics.architecture import OLDEST
+from nbkern.intrinsics.define import SIMULATED, Function, device
+from nbkern.intrinsics.functions import IN_PYTHON, replacements
+from nbkern.intrinsics.scalar import is_number, kind_of, operand_type
+from nbkern.runtime.cache import cached
+from nbkern.runtime.compiler import compiling_for
+from nbkern.runtime.fingerprint import fingerprint, is_library, names_in
+
+
+
+class _Rebinder:
+    """Copies a function and the helpers it calls, with `math` and the like replaced and all globals frozen."""
+
+    def __init__(self, for_cpu: bool = False) -> None:
+        self.for_cpu = for_cpu
+        self.copies: dict[FunctionType, Function] = {}
+
+    def function(self, original: FunctionType) -> Function:
+        if original not in self.copies:
+            names = tuple(names_in(original.__code__))
+            # The builtins come along because Python looks a name up there when the globals lack it.
+            scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula"}
+            cells = tuple(CellType() for _ in original.__closure__ or ())
+            copy = FunctionType(original.__code__, scope, original.__name__, original.__defaults__, cells)
+            self.copies[original] = numba.njit(error_model="numpy")(copy) if self.for_cpu else device(copy)
+            visible = vars(builtins) | original.__globals__
+            scope.update({name: self.value(visible[name], names) for name in names if name in visible})
+            for cell, source in zip(cells, original.__closure__ or (), strict=True):
+                cell.cell_contents = self.value(source.cell_contents, names)
+        return self.copies[original]
+
+    def value(self, value: Any, names: tuple[str, ...]) -> Any:
+        if isinstance(value, ModuleType):
+            return self.module(value, names)
+        if isinstance(value, Formula):
+            return value._typed if self.for_cpu else value.device_function
+        if isinstance(value, np.floating | np.integer):
+            return value.item()  # a constant, like any other literal
+        if not callable(value) or type(value).__hash__ is None:
+            return value
+        value = replacements().get(value) or IN_PYTHON.get(value) or value
+        if hasattr(value, "twin"):
+            return value.compiled if self.for_cpu else value
+        source = getattr(value, "py_func", value)
+        return self.function(source) if isinstance(source, FunctionType) and not is_library(source.__module__) else value
+
+    def module(self, module: ModuleType, names: tuple[str, ...]) -> ModuleType:
+        if module.__name__.startswith("numba.cuda"):
+            return module
+        stand_in = ModuleType(f"_{module.__name__}")
+        for name in set(names) & set(vars(module)):
+            # Each step of `a.b.c` uses up a name, so modules that import each other do not loop.
+            setattr(stand_in, name, self.value(vars(module)[name], tuple(n for n in names if n != name)))
+        return stand_in
+
+
+class Formula:
+    """A scalar function, ready to be called from a kernel with `Scalar` arguments."""
+
+    def __init__(self, function: FunctionType) -> None:
+        self.name = function.__name__
+        rebinder = _Rebinder()
+        self.device_function = rebinder.function(function)
+        self._files = {each.__code__.co_filename for each in rebinder.copies if each not in IN_PYTHON.values()}
+        self._code = function.__code__
+        self._typed = _Rebinder(for_cpu=True).function(function) if SIMULATED else self.device_function
+
+    def _infer(self, arguments: tuple[Any, ...]) -> bytes:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                returned = _return_type(self._typed, arguments)
+        except CudaError:
+            raise
+        except Exception as error:  # Numba raises many kinds, its own and Python's
+            raise TypeError(self._explain(error)) from None
+        several = isinstance(returned, types.BaseTuple)
+        results = list(returned) if several else [returned]
+        if not results or not all(map(is_number, results)):
+            raise TypeError(
+                f"{self.name}: a fuse function must return a number or a tuple of numbers on every path; "
+                f"this one returns {returned}\n{_quote(self._code.co_filename, self._code.co_firstlineno)}"
+            )
+        kinds = map(kind_of, results)
+        return json.dumps([several, [k.name if isinstance(k, np.dtype) else f"python {k.__name__}" for k in kinds]]).encode()
+
+    def results(self, kinds: Sequence[Kind]) -> tuple[bool, list[Kind]]:
+        """Whether the function returns a tuple for arguments of these types, and the type of each result."""
+        arguments = tuple(map(operand_type, kinds))
+        if SIMULATED:
+            found = self._infer(arguments)
+        else:
+            found = cached(f"{fingerprint(self.device_function, arguments)}.json", lambda: self._infer(arguments))
+        several, names = json.loads(found)
+        return several, [{"python int": int, "python float": float}.get(name) or np.dtype(name) for name in names]
+
+    def _explain(self, error: Exception) -> str:
+        """The first line of Numba's report that says something, and the innermost line of the user's."""
+        report = re.sub(r"\x1b\[\d*m", "", str(error))
+        lines = [line.strip() for line in report.splitlines() if line.strip() and not line.startswith("Failed in")]
+        reason = lines[0] if lines else type(error).__name__
+        if refused := re.search(r"TypeError: (the integer .*)", report):
+            reason = refused[1]
+        elif missing := re.search(r">>> (\w+)\((.*)\)", report):
+            reason = f"this {'call' if missing[1] == 'definition' else missing[1]} is not supported for ({missing[2]})"
+        places = re.findall(r'File "(.+?)", line (\d+)', report) + re.findall(r" at (\S+) \((\d+)\)", report)
+        known = {os.path.abspath(file): file for file in self._files}
+        ours = ((known[os.path.abspath(file)], int(line)) for file, line in places if os.path.abspath(file) in known)
+        place = next(ours, (self._code.co_filename, self._code.co_firstlineno))
+        return f"{self.name}: the fuse function cannot be compiled: {reason[:200]}\n{_quote(*place)}"
+
+
+def _quote(file: str, line: int) -> str:
+    return f'  File "{file}", line {line}\n    {linecache.getline(file, line).strip()}'.rstrip()
+
+
+def _return_type(function: Any, arguments: tuple[Any, ...]) -> Any:
+    if SIMULATED:
+        function.compile(arguments)
+        return function.overloads[arguments].signature.return_type
+    with compiling_for(OLDEST):
+        return function.compile_device(arguments).signature.return_type

@@ -1,0 +1,88 @@
+"""Kernels, compiled on first use and launched through the driver: Numba's own launch takes five times as long."""
+
+import ctypes
+import os
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, cached_property
+from typing import Any
+
+from numba import types
+
+from nbkern.intrinsics.define import SIMULATED
+from nbkern.runtime import compiler
+from nbkern.runtime.cache import cached
+from nbkern.runtime.context import PARAMETER_SLOTS, current
+from nbkern.runtime.driver import check, cu, entry_point, failure
+from nbkern.runtime.fingerprint import fingerprint
+from nbkern.runtime.simulator import simulate
+
+Launch = Callable[..., None]
+
+# Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
+_SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
+_functions: dict[str, ctypes.c_void_p] = {}
+
+
+def _flat(value: Any) -> Iterator[Any]:
+    if isinstance(value, tuple | list | types.BaseTuple):
+        for each in value:
+            yield from _flat(each)
+    else:
+        yield value
+
+
+@cache
+def _launch_function() -> Any:
+    function = ctypes.CFUNCTYPE(ctypes.c_int)(entry_point("cuLaunchKernelEx"))
+    function.argtypes = None  # type: ignore[assignment]  # the arguments are ctypes objects already
+    return function
+
+
+class Kernel:
+    """A `@cuda.jit` function for blocks of at most `threads`.
+
+    Its first parameter is a tuple of `words` int64s that change from call to call, such as addresses. The others,
+    of the types `fixed`, are bound by `configure`.
+    """
+
+    def __init__(self, function: Any, words: int, fixed: Sequence[Any], threads: int) -> None:
+        self.function, self.words, self.threads = function, words, threads
+        self.signature = (types.UniTuple(types.int64, words), *fixed)
+        slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
+        if words + len(slots) > PARAMETER_SLOTS:
+            raise ValueError(f"too many arrays and axes for one kernel: {words + len(slots)} parameters")
+        self._fixed = struct.Struct("<" + "".join(slots))
+        # A CUlaunchConfig (grid, block, shared memory; stream; no attributes), then the parameters.
+        self._call = struct.Struct(f"<32sQ16x{words}q{self._fixed.size}s")
+
+    def ptx(self, architecture: int) -> str:
+        return compiler.to_ptx(self.function, self.signature, self.threads, architecture)
+
+    @cached_property
+    def _handle(self) -> ctypes.c_void_p:
+        actual = current().device.architecture
+        assumed = min(actual, int(os.environ.get("NBKERN_ARCHITECTURE") or actual))
+        key = fingerprint(self.function, self.signature, self.threads, assumed, actual, compiler.toolchain())
+        if key not in _functions:
+            cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
+            (function,) = check(cu.cuModuleEnumerateFunctions(1, check(cu.cuModuleLoadData(cubin))))
+            check(cu.cuFuncLoad(function))
+            _functions[key] = ctypes.c_void_p(int(function))
+        return _functions[key]
+
+    def configure(self, blocks: int, threads: int, *fixed: Any) -> Launch:
+        """A function that takes the words and queues the kernel on the current stream."""
+        if SIMULATED:
+            return lambda *words: simulate(self.function, blocks, threads, (words, *fixed))
+        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), self._fixed.pack(*_flat(fixed))
+        handle, pack, submit = self._handle, self._call.pack_into, _launch_function()
+
+        def launch(*words: int) -> None:
+            state = current()
+            pack(state.buffer, 0, grid, state.stream, *words, tail)
+            code = submit(state.config, handle, state.parameters, None)
+            if code:
+                raise failure(code)
+
+        return launch

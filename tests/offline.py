@@ -1,0 +1,22 @@
+"""Lets operations plan and compile their kernels on a machine with no GPU. Nothing is launched."""
+
+import sys
+
+from nbkern.linalg import cublas
+from nbkern.runtime.kernel import Kernel
+from nbkern.runtime.simulator import SimulatedDriver
+
+
+def collect_kernels():
+    """From now on, the list that this returns gains each kernel that an operation would launch."""
+    driver, kernels = SimulatedDriver(), []
+    for name, module in list(sys.modules.items()):
+        if name.startswith("nbkern.") and hasattr(module, "cu"):
+            module.cu = driver
+
+    def configure(kernel, *grid):
+        kernel._fixed.pack(*sys.modules[Kernel.__module__]._flat(grid[2:]))
+        return lambda *words: kernels.append(kernel)
+
+    Kernel.configure, cublas.plan = configure, lambda problem: None
+    return kernels
