@@ -12,10 +12,10 @@ FLOAT16, FLOAT32, FLOAT64 = np.dtype(np.float16), np.dtype(np.float32), np.dtype
 BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 E4M3, E5M2 = np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2)
 
-FP8 = (E4M3, E5M2)
-HALVES = (FLOAT16, BFLOAT16)
-FLOATS = (FLOAT32, FLOAT64, *HALVES)
-INTEGERS = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
+FP8: tuple[np.dtype, ...] = (E4M3, E5M2)
+HALVES: tuple[np.dtype, ...] = (FLOAT16, BFLOAT16)
+FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64, *HALVES)
+INTEGERS: tuple[np.dtype, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 BY_NAME: dict[str, np.dtype] = {dtype.name: dtype for dtype in (*FLOATS, *FP8, *INTEGERS, BOOL)}
 _KNOWN = {dtype: dtype for dtype in BY_NAME.values()}
 
@@ -52,7 +52,9 @@ def promote(kinds: Iterable[Kind]) -> np.dtype:
     """NumPy 2's promotion, with bfloat16 ranked as float16 and the two together giving float32."""
     kinds = list(kinds)
     halves = {kind for kind in kinds if isinstance(kind, np.dtype) and kind in HALVES}
-    dtype = np.result_type(*(kind() if isinstance(kind, type) else FLOAT16 if kind in halves else kind for kind in kinds))
+    dtype = np.result_type(
+        *(kind() if isinstance(kind, type) else FLOAT16 if kind in halves else kind for kind in kinds)
+    )
     if dtype == FLOAT16:
         return halves.pop() if len(halves) == 1 else FLOAT32
     return dtype

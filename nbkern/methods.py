@@ -52,7 +52,12 @@ def _assign(target: Array, value: Any) -> None:
 def _reduce(array: Array) -> tuple[Any, ...]:
     """Plain unsigned integers in C order, so that a pickle depends on nothing but NumPy and `load_array`."""
     order = array.layout.order
-    return load_array, (PICKLE_FORMAT, array.dtype.name, order, to_host(array.transpose(order)).view(unsigned(array.itemsize)))
+    return load_array, (
+        PICKLE_FORMAT,
+        array.dtype.name,
+        order,
+        to_host(array.transpose(order)).view(unsigned(array.itemsize)),
+    )
 
 
 def load_array(version: int, *stored: Any) -> Array:

@@ -20,8 +20,8 @@ def overlaps(a: Array, b: Array) -> bool:
 def share_memory(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
     """Host and device addresses never coincide, and NumPy compares addresses without reading through them."""
     try:
-        views = (numpy_view(x.address, x.layout, x) if isinstance(x, Array) else x for x in (a, b))
-        return bool(np.shares_memory(*views, max_work=_MOST_WORK))  # type: ignore[call-arg]
+        first, second = (numpy_view(x.address, x.layout, x) if isinstance(x, Array) else x for x in (a, b))
+        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))
     except np.exceptions.TooHardError:
         return True
 

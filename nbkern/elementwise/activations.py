@@ -27,19 +27,6 @@ def _relu(x: Any) -> Any:
     return 0 if x <= 0 else x
 
 
-def _sigmoid(x: Any) -> Any:
-    return 1 / (1 + math.exp(-x))
-
-
-def _silu(x: Any) -> Any:
-    return max(x, -_VANISHED) / (1 + math.exp(-x))
-
-
-def _gelu_tanh(x: Any) -> Any:
-    # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel when u is negative.
-    return max(x, -_VANISHED) / (1 + math.exp(x * (-_TANH_SLOPE - _TANH_SLOPE * 0.044715 * x * x)))
-
-
 def _gelu_float64(x: Any) -> Any:
     return 0.5 * max(x, -_VANISHED) * math.erfc(-_SQRT_HALF * x)
 
@@ -55,19 +42,33 @@ def _gelu(x: Any) -> Any:
     return (x if x > 0 else 0) - tail
 
 
-def _identity(x: Any) -> Any:
-    return x
+def _functions(inverse: Any, gelu: Any) -> dict[str | None, Any]:
+    def sigmoid(x: Any) -> Any:
+        return inverse(1 + math.exp(-x))
+
+    def silu(x: Any) -> Any:
+        return max(x, -_VANISHED) * sigmoid(x)
+
+    def gelu_tanh(x: Any) -> Any:
+        # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel when u is negative.
+        return max(x, -_VANISHED) * sigmoid(x * (_TANH_SLOPE + _TANH_SLOPE * 0.044715 * x * x))
+
+    return {None: lambda x: x, "relu": _relu, "gelu": gelu, "gelu_tanh": gelu_tanh, "silu": silu, "sigmoid": sigmoid}
 
 
-_BY_NAME = {None: _identity, "relu": _relu, "gelu": _gelu, "gelu_tanh": _gelu_tanh, "silu": _silu}
+_IN_FLOAT32 = _functions(lambda x: np.float32(reciprocal(x)), _gelu)
+_IN_FLOAT64 = _functions(lambda x: 1 / x, _gelu_float64)
+
+
+def _alone(operation: str, name: str) -> Map:
+    return builtin(operation, _IN_FLOAT32[name], smallest_float, in_float64=_IN_FLOAT64[name])
+
+
 _RELU = builtin("relu", _relu)
 _RELU_GRAD = builtin("relu_grad", lambda z, grad: grad if z > 0 else 0 if z <= 0 else z)
-_SIGMOID = builtin("sigmoid", _sigmoid, smallest_float)
-_SILU = builtin("silu", _silu, smallest_float)
-_GELU = {
-    "none": builtin("gelu", _gelu, smallest_float, in_float64=_gelu_float64),
-    "tanh": builtin("gelu", _gelu_tanh, smallest_float),
-}
+_SIGMOID = _alone("sigmoid", "sigmoid")
+_SILU = _alone("silu", "silu")
+_GELU = {"none": _alone("gelu", "gelu"), "tanh": _alone("gelu", "gelu_tanh")}
 
 
 def relu(x: Any, *, out: Any = None) -> Any:
@@ -98,10 +99,10 @@ def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
 
 
 def check_activation(operation: str, activation: Any) -> None:
-    known = activation is None or (isinstance(activation, str) and activation in _BY_NAME)
+    known = activation is None or (isinstance(activation, str) and activation in _IN_FLOAT32)
     if not known and not (isinstance(activation, Fused) and len(activation.parameters) == 1):
         raise (ValueError if isinstance(activation, str) else TypeError)(
-            f"{operation}: activation is {activation!r}; it takes {', '.join(map(repr, _BY_NAME))} "
+            f"{operation}: activation is {activation!r}; it takes {', '.join(map(repr, _IN_FLOAT32))} "
             "or a fuse function of one argument"
         )
 
@@ -125,12 +126,14 @@ def activated(
             )
         inner = computed_as(first)
         if not isinstance(activation, Fused):
-            function = _gelu_float64 if activation == "gelu" and inner == FLOAT64 else _BY_NAME[activation]
+            function = (_IN_FLOAT64 if inner == FLOAT64 else _IN_FLOAT32)[activation]
         elif activation.formula.results([inner])[0]:
             raise TypeError(f"{operation}: activation {activation.name} returns a tuple; it takes one with one result")
         else:
             function = activation.formula
-        return formula_body(Formula(around(function)), kinds, [inner] * len(kinds), [first if result is None else result])
+        return formula_body(
+            Formula(around(function)), kinds, [inner] * len(kinds), [first if result is None else result]
+        )
 
     return Map(operation, parameters, specialize)
 
@@ -146,7 +149,9 @@ def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: A
     x, bias = call.input("x", x), call.input("bias", bias)
     axis = as_axis("bias_add: axis", axis, x.ndim)
     if bias.shape != (x.shape[axis],):
-        raise ValueError(f"bias_add: bias has shape {bias.shape}; axis {axis} of x, {x.shape}, takes {(x.shape[axis],)}")
+        raise ValueError(
+            f"bias_add: bias has shape {bias.shape}; axis {axis} of x, {x.shape}, takes {(x.shape[axis],)}"
+        )
     inside = x.ndim - 1 - axis
     spread = bias.restrided(bias.shape + (1,) * inside, bias.strides + (0,) * inside)
     return activated("bias_add", ("x", "bias"), _bias_then, activation, None).dispatch(call, (x, spread), out)

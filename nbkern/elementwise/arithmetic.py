@@ -30,7 +30,7 @@ _sqrt = builtin("sqrt", lambda x: math.sqrt(x), smallest_float)
 _SHORT_POWERS = {
     2: builtin("power", lambda a, b: a * a, _power_type),
     3: builtin("power", lambda a, b: a * a * a, _power_type),
-    0.5: builtin("power", lambda a, b: math.inf if a == -math.inf else math.sqrt(a), _power_type),
+    0.5: builtin("power", lambda a, b: math.sqrt(a), _power_type),
 }
 
 

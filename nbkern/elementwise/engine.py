@@ -67,7 +67,8 @@ class Map:
 
     def __call__(self, *inputs: Any, out: Any = None) -> Any:
         # A call like an earlier one, on Arrays and scalars, has passed every check that does not involve addresses.
-        key, words = [], []
+        key: list[Any] = []
+        words = []
         for x in inputs:
             if type(x) is Array:
                 key.append(x.layout)

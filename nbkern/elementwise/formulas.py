@@ -48,7 +48,9 @@ def builtin(
         refuse_fp8(name, parameters, kinds)
         dtype = rule(kinds)
         chosen = in_float64 if in_float64 and dtype == FLOAT64 else function
-        return formula_body(formula(chosen), kinds, [computed_as(dtype)] * len(kinds), [dtype if result is None else result])
+        return formula_body(
+            formula(chosen), kinds, [computed_as(dtype)] * len(kinds), [dtype if result is None else result]
+        )
 
     return Map(name, parameters, specialize)
 

@@ -14,7 +14,9 @@ OLDEST = 75
 
 def _emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
     name = context.insert_string_const_addrspace(builder, "__CUDA_ARCH")
-    reflect = cgutils.get_or_insert_function(builder.module, ir.FunctionType(ir.IntType(32), [name.type]), "__nvvm_reflect")
+    reflect = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(ir.IntType(32), [name.type]), "__nvvm_reflect"
+    )
     return builder.udiv(builder.call(reflect, [name]), ir.IntType(32)(10))
 
 

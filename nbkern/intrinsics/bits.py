@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 
 from nbkern.dtypes import unsigned
-from nbkern.intrinsics.define import Function, numba_type, typed
+from nbkern.intrinsics.define import Function, Primitive, numba_type, typed
 from nbkern.intrinsics.packs import bits_type
 
 
@@ -24,6 +25,7 @@ def low_bits(itemsize: int) -> Function:
 
 
 u32 = low_bits(4)
+i32 = typed(types.int32, (types.int32,), _same, lambda value: (int(value) + 2**31) % 2**32 - 2**31)
 
 
 @cache
@@ -42,7 +44,7 @@ def from_bits(dtype: np.dtype) -> Function:
 
 
 @cache
-def to_bits(dtype: np.dtype) -> Function:
+def to_bits(dtype: np.dtype) -> Primitive:
     """Converts a number to `dtype`, as C does, and gives its bits."""
     raw, mask = unsigned(dtype.itemsize), (1 << 8 * dtype.itemsize) - 1
 

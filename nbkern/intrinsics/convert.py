@@ -8,7 +8,7 @@ import numpy as np
 
 from nbkern.dtypes import FLOAT32, FLOAT64, INT32
 from nbkern.intrinsics.bits import from_bits, to_bits
-from nbkern.intrinsics.define import Function, device, numba_type, ptx
+from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx
 from nbkern.intrinsics.narrow import DECODERS, ENCODERS
 
 _bits_of = to_bits(FLOAT32)
@@ -40,7 +40,7 @@ def _suffix(dtype: np.dtype) -> str:
 
 
 @cache
-def truncate(dtype: np.dtype, source: np.dtype) -> Function:
+def truncate(dtype: np.dtype, source: np.dtype) -> Primitive:
     """A float to a 32- or 64-bit integer, toward zero. Values out of range saturate, and NaN gives 0."""
     limits = np.iinfo(dtype)
 

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from llvmlite import ir
@@ -32,6 +32,14 @@ Function = Callable[..., Any]
 Emit = Callable[[Any, ir.IRBuilder, Sequence[Any]], Any]
 """(target context, builder, argument values) -> the result's value."""
 
+
+class Primitive(Protocol):
+    compiled: Function
+    twin: Function
+
+    def __call__(self, *arguments: Any) -> Any: ...
+
+
 _CONSTRAINTS = {"uint16": "h", "int32": "r", "uint32": "r", "int64": "l", "uint64": "l", "float32": "f", "float64": "d"}
 
 
@@ -43,7 +51,7 @@ def device(function: Function) -> Function:
     return cuda.jit(device=True)(function) if "cuda" in function.__code__.co_names else function
 
 
-def primitive(resolve: Callable[..., tuple[Any, Emit] | None], twin: Function, *, literals: bool = False) -> Any:
+def primitive(resolve: Callable[..., tuple[Any, Emit] | None], twin: Function, *, literals: bool = False) -> Primitive:
     """An intrinsic: `resolve(typing context, *argument types)` gives its result type and its code.
 
     The simulator gets `twin`. Either way the result has both, as `.compiled` and `.twin`.
@@ -68,7 +76,7 @@ def primitive(resolve: Callable[..., tuple[Any, Emit] | None], twin: Function, *
     return chosen
 
 
-def typed(result: Any, parameters: Sequence[Any], emit: Emit, twin: Function) -> Any:
+def typed(result: Any, parameters: Sequence[Any], emit: Emit, twin: Function) -> Primitive:
     """A primitive with one signature. Arguments are converted to it, since Numba widens every integer."""
 
     def resolve(typingctx: Any, *given: Any) -> tuple[Any, Emit]:
@@ -81,7 +89,7 @@ def typed(result: Any, parameters: Sequence[Any], emit: Emit, twin: Function) ->
     return primitive(resolve, twin)
 
 
-def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -> Any:
+def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -> Primitive:
     """A PTX snippet with no side effects. Its result is $0 and its arguments follow."""
     constraints = ",".join(["=" + _CONSTRAINTS[result.name], *(_CONSTRAINTS[each.name] for each in parameters)])
 

@@ -12,8 +12,20 @@ from numba import types
 
 from nbkern.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, promote
 from nbkern.intrinsics.convert import truncate
-from nbkern.intrinsics.define import Emit, Function, numba_type, primitive
-from nbkern.intrinsics.scalar import OPERATORS, Element, Scalar, as_operand, call_plain, is_number, kind_of, on_elements, plain, resolve_like, twin_of
+from nbkern.intrinsics.define import SIMULATED, Emit, Function, numba_type, primitive
+from nbkern.intrinsics.scalar import (
+    OPERATORS,
+    Element,
+    Scalar,
+    as_operand,
+    call_plain,
+    is_number,
+    kind_of,
+    on_elements,
+    plain,
+    resolve_like,
+    twin_of,
+)
 
 _NUMPY_NAMES = {
     "acos": "arccos", "acosh": "arccosh", "asin": "arcsin", "asinh": "arcsinh", "atan": "arctan", "atan2": "arctan2",
@@ -26,7 +38,9 @@ _SHARED_NAMES = (
 
 
 def _like(ufunc: np.ufunc, function: Function, twin: Function | None = None) -> Function:
-    return primitive(lambda typingctx, *given: resolve_like(ufunc, function, given), twin or twin_of(ufunc), literals=True)
+    return primitive(
+        lambda typingctx, *given: resolve_like(ufunc, function, given), twin or twin_of(ufunc), literals=True
+    )
 
 
 def _special(function: Function, at_pole: Function) -> Function:
@@ -52,7 +66,9 @@ def _extreme(ufunc: np.ufunc, beats: Function) -> Function:
         pair = (dtype, dtype)
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-            best, *others = (context.cast(builder, v, plain(t), numba_type(dtype)) for v, t in zip(values, given, strict=True))
+            best, *others = (
+                context.cast(builder, v, plain(t), numba_type(dtype)) for v, t in zip(values, given, strict=True)
+            )
             for other in others:
                 stays = call_plain(context, builder, beats, pair, [best, other], types.boolean)
                 if dtype.kind == "f":
@@ -104,14 +120,14 @@ IN_PYTHON: dict[Any, Function] = {
 """Stand-ins that are themselves formulas."""
 
 
-
 @cache
 def replacements() -> dict[Any, Function]:
     """What stands in for each library function inside an elementwise formula."""
     table: dict[Any, Function] = {ufunc: _like(ufunc, function) for ufunc, function in OPERATORS.items()}
     for name in (*_SHARED_NAMES.split(), *_NUMPY_NAMES):
         function, ufunc = getattr(math, name), getattr(np, _NUMPY_NAMES.get(name, name))
-        table[function] = table[ufunc] = _like(ufunc, function)
+        # Numba's CPU target has only NumPy's fmod.
+        table[function] = table[ufunc] = _like(ufunc, ufunc if SIMULATED and name == "fmod" else function)
     table[math.erf], table[math.erfc] = _special(math.erf, float), _special(math.erfc, float)
     table[math.gamma] = _special(math.gamma, lambda x: math.copysign(math.inf, x) if x == 0 else math.nan)
     table[math.lgamma] = _special(math.lgamma, lambda x: math.inf)
@@ -121,6 +137,7 @@ def replacements() -> dict[Any, Function]:
     table[min] = table[np.minimum] = _extreme(np.minimum, operator.lt)
     table[float] = _conversion(_stays_float, _float_twin)
     table[int] = _conversion(lambda given: types.int64, _int_twin)
-    for dtype in (FLOAT32, FLOAT64, *INTEGERS):
+    numbers: list[np.dtype] = [FLOAT32, FLOAT64, *INTEGERS]
+    for dtype in numbers:
         table[dtype.type] = table[numba_type(dtype)] = as_operand(dtype)
     return table

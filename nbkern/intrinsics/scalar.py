@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.dtypes import BOOL, FLOAT16, INT64, Kind, computed_as, promote
-from nbkern.intrinsics.define import Emit, Function, extending, numba_type, templates, typed
+from nbkern.intrinsics.define import Emit, Function, Primitive, extending, numba_type, templates, typed
 
 
 class Scalar(types.Type):
@@ -90,7 +90,7 @@ def on_elements(function: Function) -> Function:
 
 
 @cache
-def as_plain(dtype: np.dtype) -> Function:
+def as_plain(dtype: np.dtype) -> Primitive:
     """Any number as Numba's own `dtype`, converted as C does."""
 
     def twin(x: Any) -> Any:
@@ -195,7 +195,9 @@ def _register(symbol: Function, ufunc: np.ufunc, function: Function) -> None:
     template = extending.infer(type(f"Scalar_{symbol.__name__}", (templates.AbstractTemplate,), namespace))
     templates.infer_global(symbol, types.Function(template))
     others = (Scalar, types.Number, types.Boolean)
-    for pattern in [(Scalar,)] if ufunc.nin == 1 else {p for other in others for p in ((Scalar, other), (other, Scalar))}:
+    for pattern in (
+        [(Scalar,)] if ufunc.nin == 1 else {p for other in others for p in ((Scalar, other), (other, Scalar))}
+    ):
         extending.lower_builtin(symbol, *pattern)(lower)
 
 

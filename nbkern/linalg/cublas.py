@@ -49,7 +49,9 @@ def _describe(matrices: Layout) -> tuple[api.Descriptor, bool]:
     batch, rows, columns = matrices.shape
     transposed = leading_dimension(matrices, False) is None
     sides = (rows, columns) if transposed else (columns, rows)
-    described = api.Descriptor("MatrixLayout", _TYPES[matrices.dtype], *sides, leading_dimension(matrices, transposed) or 0)
+    described = api.Descriptor(
+        "MatrixLayout", _TYPES[matrices.dtype], *sides, leading_dimension(matrices, transposed) or 0
+    )
     if batch > 1:
         described.set(_BATCH_COUNT, c_int32(batch))
         described.set(_BATCH_STRIDE, c_int64(matrices.strides[0] // matrices.dtype.itemsize))
@@ -57,7 +59,7 @@ def _describe(matrices: Layout) -> tuple[api.Descriptor, bool]:
 
 
 def plan(problem: Problem) -> Gemm | None:
-    """None if cuBLAS has no kernel for the problem. `c` must be row-major, and `a` and `b` either that or transposed."""
+    """None if cuBLAS has no kernel for the problem. `c` must be row-major; `a` and `b` may be transposed."""
     if max(*problem.c.shape, problem.a.shape[2]) >= 1 << 31:
         return None
     current()

@@ -34,14 +34,18 @@ def _as_batch(stack: Layout, batch: Shape) -> Layout | None:
     shape, single = (*batch, *stack.shape[-2:]), (math.prod(batch), *stack.shape[-2:])
     strides = broadcast_strides(stack, shape)
     between = reshaped_strides(layout(batch, strides[:-2], stack.dtype, 0), single[:1])
-    return between and layout(single, (between[0] if single[0] > 1 else 0, *strides[-2:]), stack.dtype, stack.phase)
+    if between is None:
+        return None
+    return layout(single, (between[0] if single[0] > 1 else 0, *strides[-2:]), stack.dtype, stack.phase)
 
 
 def _as_rows(matrices: Layout) -> Layout | None:
     """A batch as one tall matrix, if its strides allow."""
     batch, rows, columns = matrices.shape
     between = reshaped_strides(layout((batch, rows), matrices.strides[:2], matrices.dtype, 0), (batch * rows,))
-    return between and layout((1, batch * rows, columns), (0, between[0], matrices.strides[2]), matrices.dtype, matrices.phase)
+    if between is None:
+        return None
+    return layout((1, batch * rows, columns), (0, between[0], matrices.strides[2]), matrices.dtype, matrices.phase)
 
 
 def _repacked(stack: Layout, batch: Shape, dtype: np.dtype, may_transpose: bool) -> Layout:
@@ -84,16 +88,25 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
     align = (dtype in HALVES or tf32) and min(a.size // a.shape[-1], *b.shape[-2:]) >= _WORTH_ALIGNING
 
     def suits(*transposes: bool) -> Callable[[Layout], bool]:
-        return lambda matrices: not on_cublas or (
-            any(cublas.leading_dimension(matrices, each) for each in transposes)
-            and (not align or cublas.alignment(matrices) == PACK_BYTES)
+        return lambda matrices: (
+            not on_cublas
+            or (
+                any(cublas.leading_dimension(matrices, each) for each in transposes)
+                and (not align or cublas.alignment(matrices) == PACK_BYTES)
+            )
         )
 
     batch = c.shape[:-2]
     (for_a, left), (for_b, right) = (_fit(each, batch, dtype, suits(False, True), True) for each in (a, b))
     for_c, result = _fit(c, batch, c.dtype, suits(False), False)
     tall_left, tall_result = _as_rows(left), _as_rows(result)
-    if right.strides[0] == 0 and tall_left and tall_result and suits(False, True)(tall_left) and suits(False)(tall_result):
+    if (
+        right.strides[0] == 0
+        and tall_left
+        and tall_result
+        and suits(False, True)(tall_left)
+        and suits(False)(tall_result)
+    ):
         left, right, result = tall_left, layout((1, *right.shape[1:]), right.strides, dtype, right.phase), tall_result
     problem = Problem(left, right, result, bias, relu, tf32)
     gemm = cublas.plan(problem) if on_cublas else None

@@ -28,7 +28,17 @@ def plan(problem: Problem) -> Gemm:
     # Each operand as (between batches, along its own side of the tile, along k).
     a, b = problem.a.strides, (problem.b.strides[0], problem.b.strides[2], problem.b.strides[1])
     launch = _kernel(problem.a.dtype, problem.c.dtype, side).configure(
-        batch * down * across, side * side, a, b, problem.c.strides, m, n, k, divisor(across), divisor(down), problem.relu
+        batch * down * across,
+        side * side,
+        a,
+        b,
+        problem.c.strides,
+        m,
+        n,
+        k,
+        divisor(across),
+        divisor(down),
+        problem.relu,
     )
     scale = computed_as(problem.a.dtype).type
 
@@ -57,12 +67,14 @@ def _kernel(operand: np.dtype, result: np.dtype, side: int) -> Kernel:
             along_k = abs(strides[2]) < abs(strides[1])
             line, depth = (at // u32(DEPTH), at % u32(DEPTH)) if along_k else (at % u32(tile), at // u32(tile))
             value = zero
-            if line < lines_left and depth < depth_left:
+            if u32(line) < lines_left and u32(depth) < depth_left:
                 value = decode_operand(load_operand(corner + line * strides[1] + depth * strides[2])[0])
             shared[depth, line] = value
 
     @device
-    def finish(cell: Any, total: Any, words: Any, c: Any, corner: Any, row: Any, column: Any, m: Any, n: Any, relu: Any) -> None:
+    def finish(
+        cell: Any, total: Any, words: Any, c: Any, corner: Any, row: Any, column: Any, m: Any, n: Any, relu: Any
+    ) -> None:
         row, column = row + (cell >> 2) * side, column + (cell & 3) * side
         if row < m and column < n:
             at, value, beta = corner + row * c[1] + column * c[2], scale(words[4]) * total, scale(words[5])
@@ -83,7 +95,7 @@ def _kernel(operand: np.dtype, result: np.dtype, side: int) -> Kernel:
         rest, tile_column = divide(cuda.blockIdx.x, across)
         batch, tile_row = divide(rest, down)
         row, column = tile_row * tile, tile_column * tile
-        y, x = u32(cuda.threadIdx.x) // u32(side), u32(cuda.threadIdx.x) % u32(side)
+        y, x = u32(u32(cuda.threadIdx.x) // u32(side)), u32(u32(cuda.threadIdx.x) % u32(side))
         totals = zeros
         for step in range((k + DEPTH - 1) >> _DEPTH_BITS):
             start = step * DEPTH

@@ -69,7 +69,9 @@ def read(subject: str, capsule: Any) -> Imported:
     if dtype is None:
         raise TypeError(f"{subject} has DLPack type {tensor.code} of {tensor.bits} bits; it takes {', '.join(BY_NAME)}")
     shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    strides = [s * dtype.itemsize for s in tensor.strides[: tensor.ndim]] if tensor.strides else dense_strides(shape, dtype)
+    strides = (
+        [s * dtype.itemsize for s in tensor.strides[: tensor.ndim]] if tensor.strides else dense_strides(shape, dtype)
+    )
     address = tensor.data + tensor.byte_offset
     return Imported(address, layout_at(address, shape, strides, dtype), readonly)
 

@@ -70,7 +70,9 @@ def _require_our_gpu(subject: str, index: int) -> None:
 def _from_torch(subject: str, x: Any, torch: Any) -> View:
     """Its attributes are quicker than either protocol, and cover bfloat16 and tensors that require grad."""
     if x.layout is not torch.strided or x.is_nested or x.is_neg() or not (x.is_cuda or x.is_cpu):
-        raise TypeError(f"{subject} is a {x.layout} tensor on {x.device}; it takes a plain one on a CUDA GPU or the CPU")
+        raise TypeError(
+            f"{subject} is a {x.layout} tensor on {x.device}; it takes a plain one on a CUDA GPU or the CPU"
+        )
     address = x.data_ptr()
     described = _checked(subject, x.shape, x.stride(), True, x.dtype, address % 16)
     if not x.is_cuda:

@@ -60,13 +60,21 @@ def _emit_lines(builder: ir.IRBuilder, target: Any, source: Any, size: Any) -> A
             store = builder.store(value, builder.inttoptr(builder.add(target, offset), line), align=_LINE)
             store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
     if builder.module.triple.startswith("x86"):  # where such stores are outside the ordinary memory order
-        builder.call(builder.module.declare_intrinsic("llvm.x86.sse.sfence", fnty=ir.FunctionType(ir.VoidType(), [])), [])
+        builder.call(
+            builder.module.declare_intrinsic("llvm.x86.sse.sfence", fnty=ir.FunctionType(ir.VoidType(), [])), []
+        )
     return size
 
 
-_get = _on_words(2, lambda builder, base, index: builder.load_atomic(_field(builder, base, index), "acquire", 8, typ=_WORD))
-_add = _on_words(3, lambda builder, base, index, n: builder.atomic_rmw("add", _field(builder, base, index), n, "seq_cst"))
-_set = _on_words(3, lambda builder, base, index, n: builder.atomic_rmw("xchg", _field(builder, base, index), n, "seq_cst"))
+_get = _on_words(
+    2, lambda builder, base, index: builder.load_atomic(_field(builder, base, index), "acquire", 8, typ=_WORD)
+)
+_add = _on_words(
+    3, lambda builder, base, index, n: builder.atomic_rmw("add", _field(builder, base, index), n, "seq_cst")
+)
+_set = _on_words(
+    3, lambda builder, base, index, n: builder.atomic_rmw("xchg", _field(builder, base, index), n, "seq_cst")
+)
 # Calls the function in a field of the job. One with fewer than four parameters ignores the rest.
 _libc, _driver = _on_words(6, _emit_call), _on_words(6, _emit_checked_call)
 _copy_lines = _on_words(3, _emit_lines)

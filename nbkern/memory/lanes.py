@@ -64,7 +64,7 @@ class _Lanes:
         for field, name in _DRIVER.items():
             self.job[field] = entry_point(name)
         for field, name in _LIBC.items():
-            self.job[field] = ctypes.cast(libc[name], ctypes.c_void_p).value
+            self.job[field] = ctypes.cast(libc[name], ctypes.c_void_p).value or 0
         libc.sem_init(ctypes.c_void_p(self.job[fields.SEMAPHORE :].ctypes.data), 0, 0)
 
     def _serve(self, lane: _Lane) -> None:

@@ -25,7 +25,11 @@ def check(got: Any, want: Any, tolerance: float | None = None) -> float:
         if not np.array_equal(got, want):
             raise AccuracyError(f"{np.count_nonzero(got != want)} of {got.size} integers differ")
         return 0.0
-    tolerance = TOLERANCES[got.dtype.newbyteorder("=") if not got.dtype.isnative else got.dtype] if tolerance is None else tolerance
+    tolerance = (
+        TOLERANCES[got.dtype.newbyteorder("=") if not got.dtype.isnative else got.dtype]
+        if tolerance is None
+        else tolerance
+    )
     with np.errstate(all="ignore"):
         rounded, got, want = want.astype(got.dtype).astype(FLOAT64), got.astype(FLOAT64), want.astype(FLOAT64)
     finite = np.isfinite(rounded)
@@ -35,5 +39,7 @@ def check(got: Any, want: Any, tolerance: float | None = None) -> float:
     off, size = (got[finite] - want[finite]) / largest, np.linalg.norm(want[finite] / largest) or 1.0
     error, worst = float(np.linalg.norm(off) / size), float(np.abs(off).max(initial=0))
     if not (error <= tolerance and worst <= 10 * tolerance):
-        raise AccuracyError(f"the error is {error:.2g}, and {worst:.2g} at the worst element; the limit is {tolerance:g}")
+        raise AccuracyError(
+            f"the error is {error:.2g}, and {worst:.2g} at the worst element; the limit is {tolerance:g}"
+        )
     return error

@@ -41,6 +41,7 @@ silu = _gated(sigmoid)
 _ACTIVATIONS = {
     None: lambda x: x,
     "relu": relu,
+    "sigmoid": sigmoid,
     "silu": silu,
     "gelu": _gated(lambda x: np.vectorize(math.erfc, [float])(-x / math.sqrt(2)) / 2),
     "gelu_tanh": _gated(lambda x: sigmoid(2 * math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),

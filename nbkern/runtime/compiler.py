@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cache
 from types import SimpleNamespace
@@ -46,9 +47,16 @@ def compiling_for(architecture: int) -> Iterator[None]:
             dispatcher.get_current_device = ask
 
 
+def entry_name(kernel: Any) -> str:
+    """What the kernel is called in its cubin, and so in profilers. Numba's own name changes from run to run."""
+    return f"nbkern_{kernel.py_func.__name__}"
+
+
 def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: int) -> str:
     with compiling_for(architecture):
-        return cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)[0]
+        ptx, _ = cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)
+    (mangled,) = re.findall(r"\.entry ([\w$]+)", ptx)
+    return ptx.replace(mangled, entry_name(kernel))
 
 
 def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:

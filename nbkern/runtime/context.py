@@ -127,7 +127,9 @@ def device_info() -> DeviceInfo:
     device = current().device
     returned = cu.cuMemGetInfo()
     free = check(returned)
-    return DeviceInfo(device.index, device.name, device.capability, device.multiprocessors, returned[2], free, SIMULATED)
+    return DeviceInfo(
+        device.index, device.name, device.capability, device.multiprocessors, returned[2], free, SIMULATED
+    )
 
 
 def synchronize() -> None:

@@ -96,7 +96,9 @@ class _Walk:
             self.note(function.__module__, function.__qualname__, function.__code__.co_firstlineno)
             self.visit(function.__code__)  # its globals are fixed by the source, which is already counted
         else:
-            self.visit([function.__code__, [(n, function.__globals__[n]) for n in names if n in function.__globals__]], names)
+            self.visit(
+                [function.__code__, [(n, function.__globals__[n]) for n in names if n in function.__globals__]], names
+            )
 
 
 def fingerprint(*values: Any) -> str:

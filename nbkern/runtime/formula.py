@@ -1,6 +1,7 @@
 """Turns a scalar Python function into a device function that computes as NumPy would, and finds what it returns."""
 
 import builtins
+import dis
 import json
 import linecache
 import os
@@ -23,7 +24,6 @@ from nbkern.intrinsics.scalar import is_number, kind_of, operand_type
 from nbkern.runtime.cache import cached
 from nbkern.runtime.compiler import compiling_for
 from nbkern.runtime.fingerprint import fingerprint, is_library, names_in
-
 
 
 class _Rebinder:
@@ -60,7 +60,9 @@ class _Rebinder:
         if hasattr(value, "twin"):
             return value.compiled if self.for_cpu else value
         source = getattr(value, "py_func", value)
-        return self.function(source) if isinstance(source, FunctionType) and not is_library(source.__module__) else value
+        return (
+            self.function(source) if isinstance(source, FunctionType) and not is_library(source.__module__) else value
+        )
 
     def module(self, module: ModuleType, names: tuple[str, ...]) -> ModuleType:
         if module.__name__.startswith("numba.cuda"):
@@ -79,7 +81,7 @@ class Formula:
         self.name = function.__name__
         rebinder = _Rebinder()
         self.device_function = rebinder.function(function)
-        self._files = {each.__code__.co_filename for each in rebinder.copies if each not in IN_PYTHON.values()}
+        self._codes = [each.__code__ for each in rebinder.copies if each not in IN_PYTHON.values()]
         self._code = function.__code__
         self._typed = _Rebinder(for_cpu=True).function(function) if SIMULATED else self.device_function
 
@@ -99,7 +101,9 @@ class Formula:
                 f"this one returns {returned}\n{_quote(self._code.co_filename, self._code.co_firstlineno)}"
             )
         kinds = map(kind_of, results)
-        return json.dumps([several, [k.name if isinstance(k, np.dtype) else f"python {k.__name__}" for k in kinds]]).encode()
+        return json.dumps(
+            [several, [k.name if isinstance(k, np.dtype) else f"python {k.__name__}" for k in kinds]]
+        ).encode()
 
     def results(self, kinds: Sequence[Kind]) -> tuple[bool, list[Kind]]:
         """Whether the function returns a tuple for arguments of these types, and the type of each result."""
@@ -121,7 +125,10 @@ class Formula:
         elif missing := re.search(r">>> (\w+)\((.*)\)", report):
             reason = f"this {'call' if missing[1] == 'definition' else missing[1]} is not supported for ({missing[2]})"
         places = re.findall(r'File "(.+?)", line (\d+)', report) + re.findall(r" at (\S+) \((\d+)\)", report)
-        known = {os.path.abspath(file): file for file in self._files}
+        if undefined := re.search(r"name '(\w+)' is not defined", report):
+            uses = ((code, step) for code in self._codes for step in dis.get_instructions(code) if step.positions)
+            places = [(code.co_filename, step.positions[0]) for code, step in uses if step.argval == undefined[1]]  # type: ignore[index]
+        known = {os.path.abspath(code.co_filename): code.co_filename for code in self._codes}
         ours = ((known[os.path.abspath(file)], int(line)) for file, line in places if os.path.abspath(file) in known)
         place = next(ours, (self._code.co_filename, self._code.co_firstlineno))
         return f"{self.name}: the fuse function cannot be compiled: {reason[:200]}\n{_quote(*place)}"

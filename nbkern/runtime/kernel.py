@@ -66,8 +66,8 @@ class Kernel:
         key = fingerprint(self.function, self.signature, self.threads, assumed, actual, compiler.toolchain())
         if key not in _functions:
             cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
-            (function,) = check(cu.cuModuleEnumerateFunctions(1, check(cu.cuModuleLoadData(cubin))))
-            check(cu.cuFuncLoad(function))
+            module = check(cu.cuModuleLoadData(cubin))
+            function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
             _functions[key] = ctypes.c_void_p(int(function))
         return _functions[key]
 

@@ -46,7 +46,9 @@ class SimulatedDriver:
     def cuGetProcAddress(self, name: bytes, version: int, flags: int) -> tuple[Any, ...]:
         function = getattr(self, name.decode())
         # Four words cover every call that is made by address; the surplus is ignored.
-        self._callbacks.append(ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(lambda *given: function(*given)[0]))
+        self._callbacks.append(
+            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(lambda *given: function(*given)[0])
+        )
         return _OK, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value
 
     def cuDriverGetVersion(self) -> tuple[Any, ...]:

@@ -60,7 +60,9 @@ def reader(port: Port, width: int, rank: int) -> Function:
         return device(lambda address, strides, lengths, index: load_pack(address + locate(strides, lengths, index)[0]))
     if mode is Mode.GATHER:
         gather = each_lane(
-            lambda lane, address, strides, lengths, index: load_one(address + locate(strides, lengths, index + lane)[0])[0]
+            lambda lane, address, strides, lengths, index: load_one(
+                address + locate(strides, lengths, index + lane)[0]
+            )[0]
         )
         return device(lambda address, strides, lengths, index: gather(lanes, address, strides, lengths, index))
 

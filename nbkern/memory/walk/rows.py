@@ -83,7 +83,9 @@ def _kernel(
     compute, compute_one = repeat(body, width), repeat(body, 1)
 
     @device
-    def load_turn(turn: Any, words: Any, strides: Any, lengths: Any, first: Any, step: Any, head: Any, packs: Any) -> Any:
+    def load_turn(
+        turn: Any, words: Any, strides: Any, lengths: Any, first: Any, step: Any, head: Any, packs: Any
+    ) -> Any:
         # A thread past the end reads the last pack again: a branch here would keep the loads apart.
         pack = u32(first + turn * step)
         index = u32(head + (pack if pack < packs else u32(packs - 1)) * width)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 from numba import cuda, types
 
-from nbkern.intrinsics.bits import low_bits, u32
+from nbkern.intrinsics.bits import i32, low_bits, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.packs import PACK_BYTES, bits_type, load, store
@@ -63,7 +64,11 @@ def plan_tiles(body: Function, nest: Nest, operands: Sequence[Operand], inputs: 
     crossing = [k for k in range(inputs) if nest.strides[k][0] and _innermost(nest.strides[k]) == axis]
     word = max(4, *(operands[k].itemsize for k in crossing))
     turned = tuple(crossing[: _SHARED_BYTES // (word * height * _pitch(height))])
-    straight = [k for k, operand in enumerate(operands) if k not in turned and not operand.by_value and (k >= inputs or nest.strides[k][0])]
+    straight = [
+        k
+        for k, operand in enumerate(operands)
+        if k not in turned and not operand.by_value and (k >= inputs or nest.strides[k][0])
+    ]
 
     def width_of(chosen: Sequence[int], along: int, most: int) -> int:
         part = Nest(nest.lengths, tuple(nest.strides[k] for k in chosen), ())
@@ -72,7 +77,10 @@ def plan_tiles(body: Function, nest: Nest, operands: Sequence[Operand], inputs: 
 
     widths = width_of(straight, 0, TILE // height), width_of(turned, axis, height)
     kinds = tuple(
-        (operand.itemsize, "value" if operand.by_value else "pack" if k in straight else "turn" if k in turned else "repeat")
+        (
+            operand.itemsize,
+            "value" if operand.by_value else "pack" if k in straight else "turn" if k in turned else "repeat",
+        )
         for k, operand in enumerate(operands)
     )
     across_x, across_y = -(-columns * height // TILE), -(-rows // height)
@@ -90,28 +98,41 @@ def plan_tiles(body: Function, nest: Nest, operands: Sequence[Operand], inputs: 
 
 
 @cache
+def _placer(length: int, width: int) -> Function:
+    """`place(at)` is the line of a tile that its pack number `at` is in, and the pack's start along that line.
+
+    A thread's pack in a turn is at `place(thread) + place(turn * THREADS)`. Kept apart, the second is a constant.
+    """
+    per_line = length // width
+    shift = per_line.bit_length() - 1
+    return device(lambda at: (u32(at >> shift), u32((at & per_line - 1) * width)))
+
+
+@cache
 def _stager(itemsize: int, slot: int, height: int, width: int) -> Function:
     """`stage(corner, steps, shared, thread, columns, rows)` brings one input's tile into shared memory."""
-    per_column, start, pitch = height // width, slot * height * _pitch(height), _pitch(height)
-    turns, lanes, load_pack = tuple(range(TILE // (THREADS * width))), tuple(range(width)), load(itemsize, width)
+    start, pitch, place = slot * height * _pitch(height), _pitch(height), _placer(height, width)
+    turns, load_pack = tuple(range(TILE // (THREADS * width))), load(itemsize, width)
+    nothing = (np.dtype(f"u{itemsize}").type(0),) * width
 
     @device
-    def fetch(turn: Any, corner: Any, steps: Any, thread: Any, columns: Any, rows: Any) -> Any:
-        x, y = u32(thread + turn * THREADS) // u32(per_column), u32(thread + turn * THREADS) % u32(per_column) * width
-        # Outside the array it reads the tile's corner, which is never stored: a branch would keep the loads apart.
-        return load_pack(corner + (x * steps[0] + y * steps[1] if (x < columns) & (y < rows) else 0))
+    def fetch(turn: Any, first: Any, steps: Any, columns: Any, rows: Any) -> Any:
+        x, y = place(turn * THREADS)
+        return load_pack(first + x * steps[0] + y * steps[1]) if (i32(x) < columns) & (i32(y) < rows) else nothing
 
     @device
-    def put(turn: Any, pack: Any, shared: Any, thread: Any) -> None:
-        x, y = u32(thread + turn * THREADS) // u32(per_column), u32(thread + turn * THREADS) % u32(per_column) * width
-        for lane in lanes:
-            shared[u32(start + (y + lane) * pitch + x)] = pack[lane]
+    def put(turn: Any, pack: Any, shared: Any, first: Any) -> None:
+        x, y = place(turn * THREADS)
+        for lane in range(width):
+            shared[u32(first + (y + lane) * pitch + x)] = pack[lane]
 
     fetch_all, put_all = repeat(fetch, len(turns)), repeat(put, len(turns), 2)
 
     @device
     def stage(corner: Any, steps: Any, shared: Any, thread: Any, columns: Any, rows: Any) -> None:
-        put_all(turns, fetch_all(turns, corner, steps, thread, columns, rows), shared, thread)
+        x, y = place(thread)
+        packs = fetch_all(turns, corner + x * steps[0] + y * steps[1], steps, i32(columns - x), i32(rows - y))
+        put_all(turns, packs, shared, u32(start + y * pitch + x))
 
     return stage
 
@@ -123,16 +144,25 @@ def _no_staging(corner: Any, steps: Any, shared: Any, thread: Any, columns: Any,
 
 @cache
 def _reader(itemsize: int, kind: str, slot: int, height: int, width: int) -> Function:
-    """`read(corner, steps, shared, x, y)` is an input's pack along x."""
-    start, pitch, lanes, narrow = slot * height * _pitch(height), _pitch(height), tuple(range(width)), low_bits(itemsize)
-    load_pack, load_one, copies = load(itemsize, width), load(itemsize, 1), repeat(device(lambda lane, bits: bits), width)
+    """`read(first, steps, shared, staged, x, y)` is an input's pack that lies (x, y) from the thread's first."""
+    start, pitch, lanes, narrow = (
+        slot * height * _pitch(height),
+        _pitch(height),
+        tuple(range(width)),
+        low_bits(itemsize),
+    )
+    load_pack, load_one, copies = (
+        load(itemsize, width),
+        load(itemsize, 1),
+        repeat(device(lambda lane, bits: bits), width),
+    )
     take = repeat(device(lambda lane, shared, at: narrow(shared[u32(at + lane)])), width)
     return device(
         {
-            "turn": lambda corner, steps, shared, x, y: take(lanes, shared, start + y * pitch + x),
-            "pack": lambda corner, steps, shared, x, y: load_pack(corner + x * steps[0] + y * steps[1]),
-            "repeat": lambda corner, steps, shared, x, y: copies(lanes, load_one(corner + y * steps[1])[0]),
-            "value": lambda corner, steps, shared, x, y: copies(lanes, narrow(corner)),
+            "turn": lambda first, steps, shared, staged, x, y: take(lanes, shared, staged + start + y * pitch + x),
+            "pack": lambda first, steps, shared, staged, x, y: load_pack(first + x * steps[0] + y * steps[1]),
+            "repeat": lambda first, steps, shared, staged, x, y: copies(lanes, load_one(first + y * steps[1])[0]),
+            "value": lambda first, steps, shared, staged, x, y: copies(lanes, narrow(first)),
         }[kind]
     )
 
@@ -140,7 +170,7 @@ def _reader(itemsize: int, kind: str, slot: int, height: int, width: int) -> Fun
 @cache
 def _writer(itemsize: int, width: int) -> Function:
     store_pack = store(itemsize, width)
-    return device(lambda corner, steps, pack, x, y: store_pack(corner + x * steps[0] + y * steps[1], pack))
+    return device(lambda first, steps, pack, x, y: store_pack(first + x * steps[0] + y * steps[1], pack))
 
 
 @lru_cache(maxsize=1024)
@@ -154,26 +184,27 @@ def _kernel(
     stage = across(tuple(stagers), 2)
     read = across(tuple(_reader(*kinds[k], slots[k], height, x_width) for k in range(inputs)), 2)
     write = across(tuple(_writer(itemsize, x_width) for itemsize, _ in kinds[inputs:]), 3)
-    compute, locate, breadth = repeat(body, x_width), locator(rank), TILE // height
-    per_row, turns = breadth // x_width, tuple(range(TILE // (THREADS * x_width)))
+    compute, locate, breadth, pitch = repeat(body, x_width), locator(rank), TILE // height, _pitch(height)
+    place, turns = _placer(breadth, x_width), tuple(range(TILE // (THREADS * x_width)))
+    nothing = tuple((np.dtype(f"u{itemsize}").type(0),) * x_width for itemsize, _ in kinds[:inputs])
+    planes_of = repeat(
+        device(lambda at, strides, lengths, plane: at + locate(strides, lengths, plane)[0]), len(kinds), 2
+    )
+    moved = repeat(device(lambda at, steps, x, y: at + x * steps[0] + y * steps[1]), len(kinds), 2)
 
     @device
-    def corner_of(address: Any, steps: Any, strides: Any, lengths: Any, plane: Any, x: Any, y: Any) -> Any:
-        return address + locate(strides, lengths, plane)[0] + x * steps[0] + y * steps[1]
+    def fetch(turn: Any, firsts: Any, steps: Any, shared: Any, staged: Any, columns: Any, rows: Any) -> Any:
+        y, x = place(turn * THREADS)
+        inside = (i32(x) < columns) & (i32(y) < rows)
+        return x, y, inside, read(firsts[:inputs], steps[:inputs], shared, staged, x, y) if inside else nothing
 
     @device
-    def fetch(turn: Any, corners: Any, steps: Any, shared: Any, thread: Any, columns: Any, rows: Any) -> Any:
-        y, x = u32(thread + turn * THREADS) // u32(per_row), u32(thread + turn * THREADS) % u32(per_row) * x_width
-        inside = (x < columns) & (y < rows)
-        return x, y, inside, read(corners[:inputs], steps[:inputs], shared, u32(x * inside), u32(y * inside))
-
-    @device
-    def finish(fetched: Any, corners: Any, steps: Any) -> None:
+    def finish(fetched: Any, firsts: Any, steps: Any) -> None:
         x, y, inside, loaded = fetched
         if inside:
-            write(corners[inputs:], steps[inputs:], regroup(compute(regroup(loaded))), x, y)
+            write(firsts[inputs:], steps[inputs:], regroup(compute(regroup(loaded))), x, y)
 
-    corners_of, fetch_all, finish_all = repeat(corner_of, len(kinds), 3), repeat(fetch, len(turns)), repeat(finish, len(turns))
+    fetch_all, finish_all = repeat(fetch, len(turns)), repeat(finish, len(turns))
 
     @cuda.jit
     def walk_tiles(
@@ -182,11 +213,14 @@ def _kernel(
         shared = cuda.shared.array(words_shared, word)
         rest, tile_x = divide(cuda.blockIdx.x, across_x)
         plane, tile_y = divide(rest, across_y)
-        x, y, thread = u32(tile_x * breadth), u32(tile_y * height), u32(cuda.threadIdx.x)
-        corners = corners_of(words, steps, strides, lengths, plane, x, y)
-        stage(corners[:inputs], steps[:inputs], shared, thread, u32(columns - x), u32(rows - y))
+        left, top, thread = u32(tile_x * breadth), u32(tile_y * height), u32(cuda.threadIdx.x)
+        corners = moved(planes_of(words, strides, lengths, plane), steps, left, top)
+        stage(corners[:inputs], steps[:inputs], shared, thread, i32(columns - left), i32(rows - top))
         cuda.syncthreads()  # a thread reads what others staged
-        finish_all(fetch_all(turns, corners, steps, shared, thread, u32(columns - x), u32(rows - y)), corners, steps)
+        y, x = place(thread)
+        firsts = moved(corners, steps, x, y)
+        fetched = fetch_all(turns, firsts, steps, shared, y * pitch + x, i32(columns - left - x), i32(rows - top - y))
+        finish_all(fetched, firsts, steps)
 
     steps, strides = (types.UniTuple(types.UniTuple(types.int64, n), len(kinds)) for n in (2, rank))
     fixed = (steps, strides, types.UniTuple(DIVISOR, rank), DIVISOR, DIVISOR, types.uint32, types.uint32)

@@ -1,0 +1,5 @@
+import sys
+
+from nbkern.cli import main
+
+sys.exit(main())

@@ -1,0 +1,50 @@
+"""The `nbkern` command."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from nbkern._version import __version__
+from nbkern.errors import CudaError, OutOfMemoryError
+
+
+class UsageError(Exception):
+    """Something that the user can mend. It is shown without a traceback."""
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbkern", description="Fast GPU kernels for Numba CUDA.")
+    parser.add_argument("--version", action="version", version=f"nbkern {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the GPU, the versions and the cache, and what is missing")
+
+    demo = commands.add_parser("demo", help="compress photographs on the GPU and check the result")
+    demo.add_argument("images", nargs="*", type=Path, metavar="IMAGE", help="default: a photograph from scikit-image")
+    demo.add_argument("--out", type=Path, default=Path("nbkern-demo.png"), metavar="FILE", help="default: %(default)s")
+
+    bench = commands.add_parser("bench", help="check operations, then time them beside their peers")
+    bench.add_argument("words", nargs="*", metavar="WORD", help="run the rows whose area or name has any of these")
+    bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="save the report, adding to one of the same commit")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the report")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        return importlib.import_module(f"nbkern.cli.{options.command}").run(options)
+    except ModuleNotFoundError as error:
+        problem = f"{error.name} is missing; in nbkern's folder run: pip install '.[{options.command}]'"
+    except (UsageError, CudaError, OutOfMemoryError, OSError) as error:
+        problem = str(error)
+    print(f"nbkern {options.command}: {problem}", file=sys.stderr)
+    return 2
+
+
+def require_writable(path: Path | None) -> None:
+    """Fails before the work rather than after it."""
+    if path and (path.is_dir() or not path.parent.is_dir()):
+        raise UsageError(f"cannot write {path}: it takes a file's name in a folder that exists")

@@ -1,0 +1,100 @@
+"""What a benchmark row is made of."""
+
+import importlib
+import importlib.util
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import nbkern as nk
+
+_NOISE = (1 << 22) + 7
+_ROTATED_BYTES = 256 << 20
+"""Several times the largest L2 cache."""
+
+
+class Contender(NamedTuple):
+    function: Callable[..., Any]
+    arguments: Sequence[Sequence[Any]]
+    """Calls take these in turn."""
+
+
+@dataclass
+class Case:
+    ours: Contender
+    peers: dict[str, Callable[[], Contender]]
+    """By name. Each is made only if its library, the first word of the name, is installed."""
+    sample: Callable[[Any], Any]
+    """The part of a result that is checked."""
+    expected: np.ndarray
+    device_bytes: int = 0
+    bus_bytes: int = 0
+    operations: float = 0
+    """Counted as bfloat16 ones."""
+    tolerance: float | None = None
+
+
+@dataclass
+class Row:
+    area: str
+    name: str
+    make: Callable[[], Case] = field(repr=False)
+    times_peer: float = 0.97
+    of_floor: float = 0
+    wall: bool = False
+    keep_results: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.area}: {self.name}"
+
+
+def installed(peer: str) -> bool:
+    return importlib.util.find_spec(peer.partition(".")[0]) is not None
+
+
+@cache
+def library(name: str) -> Any:
+    return importlib.import_module(name)
+
+
+@cache
+def _noise() -> nk.Array:
+    return nk.to_device(np.random.default_rng(0).standard_normal(_NOISE, np.float32))
+
+
+def random_array(shape: Sequence[int], dtype: str, seed: int = 0) -> nk.Array:
+    """Normal noise. It repeats after a few million elements, because the host would take seconds to draw it all."""
+    size, start = math.prod(shape), seed * 104_729 % _NOISE
+    repeated = nk.cast(_noise(), dtype, out=nk.empty((-(-(start + size) // _NOISE), _NOISE), dtype))
+    return nk.copy(repeated.reshape(-1)[start : start + size]).reshape(shape)
+
+
+def rotation(shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> list[list[nk.Array]]:
+    """Enough sets of inputs that none is still in the L2 cache when its turn comes again."""
+    sets: list[list[nk.Array]] = []
+    while len(sets) < 64 and sum(array.nbytes for each in sets for array in each) < _ROTATED_BYTES:
+        seed = len(sets) * len(shapes)
+        sets.append([random_array(*each, seed + i) for i, each in enumerate(zip(shapes, dtypes, strict=True))])
+    return sets
+
+
+def on(name: str, function: Callable[..., Any], sets: Sequence[Sequence[nk.Array]]) -> Callable[[], Contender]:
+    """A peer that runs `function(library, *inputs)` on the same memory. "torch.compile" compiles it first."""
+
+    def make() -> Contender:
+        module = library(name.partition(".")[0])
+
+        def bound(*inputs: Any) -> Any:
+            return function(module, *inputs)
+
+        if name == "torch.compile":
+            module.compiler.reset()
+        run = module.compile(bound, dynamic=False) if name == "torch.compile" else bound
+        return Contender(run, [[module.from_dlpack(array) for array in each] for each in sets])
+
+    return make

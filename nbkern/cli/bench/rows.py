@@ -1,0 +1,5 @@
+"""Every benchmark row, in the order of the report."""
+
+from nbkern.cli.bench import call_rows, elementwise_rows, matmul_rows, memory_rows
+
+ROWS = [*call_rows.ROWS, *memory_rows.ROWS, *elementwise_rows.ROWS, *matmul_rows.ROWS]

@@ -1,0 +1,54 @@
+"""Reading photographs, and saving them side by side."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageOps
+
+from nbkern.cli import UsageError
+
+_PANEL_WIDTHS = (384, 1024)
+_MARGIN = 12
+_CAPTION = 28
+
+
+def read_rgb(path: Path) -> np.ndarray:
+    """Any image that Pillow opens, as upright uint8 (H, W, 3). What is transparent becomes white."""
+    try:
+        with Image.open(path) as opened:
+            image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these at 255 rather than scale them
+            grey = np.nan_to_num(np.asarray(image, np.float64))
+            white = 65535 if image.mode.startswith("I;16") else max(grey.max(), 1)
+            image = Image.fromarray(np.round(grey.clip(0) * 255 / white).astype(np.uint8))
+        return np.asarray(
+            Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
+        )
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise UsageError(f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}") from None
+
+
+def require_picture_format(path: Path) -> None:
+    if Image.registered_extensions().get(path.suffix.lower()) not in Image.SAVE:
+        raise UsageError(f"cannot write {path}: it takes the name of a picture, such as one ending in .png")
+
+
+def save_panels(rows: Sequence[Sequence[tuple[str, np.ndarray]]], path: Path) -> None:
+    """Saves a grid of captioned pictures."""
+    width = int(np.clip(max(pixels.shape[1] for row in rows for _, pixels in row), *_PANEL_WIDTHS))
+
+    def panel(pixels: np.ndarray) -> Image.Image:
+        scale = min(width / pixels.shape[1], 2 * width / pixels.shape[0])
+        size = max(1, round(pixels.shape[1] * scale)), max(1, round(pixels.shape[0] * scale))
+        return Image.fromarray(pixels).resize(size, Image.Resampling.NEAREST if scale > 1 else Image.Resampling.LANCZOS)
+
+    panels = [[(caption, panel(pixels)) for caption, pixels in row] for row in rows]
+    heights = [_CAPTION + max(image.height for _, image in row) + _MARGIN for row in panels]
+    sheet = Image.new("RGB", (_MARGIN + max(map(len, rows)) * (width + _MARGIN), sum(heights)), "white")
+    for i, row in enumerate(panels):
+        for j, (caption, image) in enumerate(row):
+            left, top = _MARGIN + j * (width + _MARGIN), sum(heights[:i])
+            ImageDraw.Draw(sheet).text((left, top + 6), caption, "black", font_size=15)
+            sheet.paste(image, (left, top + _CAPTION))
+    sheet.save(path)

@@ -1,0 +1,19 @@
+# Sourced by the other scripts. `use_environment EXTRAS` sets PYTHON to an interpreter that has nbkern's dependencies:
+# the caller's if PYTHON is set already, and otherwise that of .venv, made or updated as needed.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
+
+use_environment() {
+  [ -z "${PYTHON:-}" ] || return 0
+  local cuda=cu13 venv="$root/.venv"
+  if [[ $(nvidia-smi 2>/dev/null) == *"CUDA Version: 12."* ]]; then cuda=cu12; fi
+  local stamp="$venv/installed-$cuda-$1"
+  PYTHON="$venv/bin/python"
+  if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+    echo "Installing nbkern[$cuda,$1] into $venv" >&2
+    python3 -m venv "$venv"
+    "$PYTHON" -m pip install --quiet --editable "$root[$cuda,$1]"
+    cp "$root/pyproject.toml" "$stamp"
+  fi
+}

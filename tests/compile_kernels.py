@@ -1,0 +1,62 @@
+"""Compiles the kernels of some records with no GPU, and prints what is wrong with any.
+
+usage: compile_kernels.py ARCHITECTURE[,...] SHARE SHARES
+"""
+
+import re
+import sys
+
+import numpy as np
+from offline import collect_kernels
+from records import RECORDS
+from support import map_arrays
+from test_fuse import FORMULAS
+
+import nbkern as nk
+from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
+from nbkern.runtime.compiler import to_cubin
+
+
+def calls():
+    """(name, whether float64 belongs in it, a function that launches kernels)."""
+    for record in RECORDS:
+        for dtype in record.dtypes:
+            wide = record.result_type(BY_NAME[dtype]) == FLOAT64 or dtype == "float64"
+            for sample in record.samples if dtype == "bfloat16" else record.samples[:1]:
+                args, keywords = map_arrays(nk.to_device, *sample.draw(record, dtype))
+                yield f"{record.name} {dtype}", wide, lambda r=record, a=args, k=keywords: r.function(*a, **k)
+    for name, formula in FORMULAS.items():
+        yield f"fuse {name}", False, lambda f=formula: nk.fuse(f)(nk.empty(100))
+    for target in (*FLOATS, *FP8, np.dtype("u1")):
+        yield f"cast to {target}", target == FLOAT64, lambda t=target: nk.cast(nk.empty(100), t, saturate=t in FP8)
+    for dtype in "uint8", "float16", "float32", "float64":
+        for shape in (256, 256), (255, 257), (5000, 3), (3, 5000):
+            yield f"transpose {dtype} {shape}", False, lambda s=shape, t=dtype: nk.copy(nk.empty(s, t).T)
+    for dtype in FLOATS:
+        yield f"tiled {dtype}", dtype == FLOAT64, lambda t=dtype: nk.matmul(*[nk.empty((128, 128), t)] * 2)
+
+
+def main(architectures, share, shares):
+    launched, done = collect_kernels(), set()
+    for name, wide, call in list(calls())[int(share) :: int(shares)]:
+        launched.clear()
+        call()
+        assert launched, name
+        for kernel in set(launched) - done:
+            done.add(kernel)
+            for architecture in map(int, architectures.split(",")):
+                ptx = kernel.ptx(architecture)
+                report = to_cubin(ptx, architecture)[1]
+                spills = re.findall(r"(\d+) bytes spill", report)
+                assert spills, report
+                if any(map(int, spills)):
+                    print(f"{name} spills on sm_{architecture}")
+                if ".f64" in ptx and not wide:
+                    print(f"{name} has float64 on sm_{architecture}")
+                if re.search(r"\b(div|rem)\.[su]64", ptx):
+                    print(f"{name} has a 64-bit division on sm_{architecture}")
+    print(len(done), "kernels")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,34 @@
+"""The suite runs on the GPU if there is one, and otherwise on the simulator."""
+
+import os
+
+import pytest
+from cuda.bindings import driver
+
+
+def _has_gpu():
+    try:
+        return not driver.cuInit(0)[0]
+    except RuntimeError:
+        return False
+
+
+if not _has_gpu():
+    os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
+SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a real GPU")
+    config.addinivalue_line("markers", "huge: takes many gigabytes on a real GPU")
+    config.addinivalue_line("markers", "spawns: starts Python processes of its own")
+
+
+def pytest_report_header():
+    return f"nbkern runs on {'the simulator' if SIMULATED else 'the GPU'}"
+
+
+def pytest_runtest_setup(item):
+    if SIMULATED and (item.get_closest_marker("gpu") or item.get_closest_marker("huge")):
+        pytest.skip("needs a GPU")

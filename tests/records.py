@@ -1,0 +1,181 @@
+"""One record for each operation. test_operations.py and the compile checks run every record."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import nbkern as nk
+from nbkern.dtypes import BY_NAME
+from nbkern.reference import operations as reference
+
+FLOATS = ("float32", "float16", "bfloat16", "float64")
+INTEGERS = ("int8", "uint8", "int32", "uint64")
+
+
+@dataclass
+class Sample:
+    """Arguments: each tuple of integers stands for a random array of that shape."""
+
+    args: tuple
+    keywords: dict = field(default_factory=dict)
+
+    def draw(self, record, dtype, seed=0):
+        random = np.random.default_rng(seed)
+
+        def fill(value):
+            if not isinstance(value, tuple):
+                return value
+            if BY_NAME[dtype].kind in "iub":
+                return random.integers(0 if record.positive else -100, 100, value).astype(dtype)
+            values = 2 * random.standard_normal(value)
+            return np.asarray(np.abs(values) + 0.1 if record.positive else values).astype(BY_NAME[dtype])
+
+        return [fill(each) for each in self.args], {name: fill(each) for name, each in self.keywords.items()}
+
+
+def sample(*args, **keywords):
+    return Sample(args, keywords)
+
+
+@dataclass
+class Record:
+    name: str
+    samples: list  # The first has arrays of two or more axes, and drives the tests of layouts.
+    dtypes: tuple = FLOATS
+    bad: list = field(default_factory=list)  # (exception, words in its message, sample)
+    positive: bool = False
+    result_type: Callable = lambda dtype: dtype
+    function: Callable = None
+    reference: Callable = None
+
+    def __post_init__(self):
+        self.function = self.function or getattr(nk, self.name)
+        self.reference = self.reference or getattr(reference, self.name)
+
+
+def unary(name, *more, **settings):
+    return Record(name, [sample((6, 11)), sample((300,)), sample(()), *more], **settings)
+
+
+def binary(name, *more, **settings):
+    shapes = [((6, 11), (6, 11)), ((5, 1, 16), (3, 16)), ((4, 19), (4, 1)), ((3, 1), (1, 2)), ((50,), 3), (2, (9,))]
+    mismatch = (ValueError, r"\(3, 4\).*\(5,\).*broadcast", sample((3, 4), (5,)))
+    return Record(name, [*(sample(*each) for each in shapes), *more], bad=[mismatch], **settings)
+
+
+@nk.fuse
+def leaky(x):
+    return x if x > 0 else 0.1 * x
+
+
+@nk.fuse
+def blend(a, b):
+    return math.sqrt(2 / math.pi) * math.tanh(a) + b * b / 3 if a > b else 1 - 2 * a
+
+
+def products(name, turn, *more):
+    def shaped(a, b, **keywords):
+        return sample(a, turn(b), **keywords)
+
+    return Record(
+        name,
+        [
+            shaped((6, 9), (9, 5)),
+            shaped((35, 17), (17, 8), bias=(8,), activation="relu", alpha=0.5),
+            shaped((2, 3, 9), (9, 8), bias=(8,), backend="tiled"),
+            shaped((9,), (9, 4)),
+            shaped((5, 9), (9,)),
+            shaped((5, 9), (9, 4), bias=(5, 1), residual=(5, 4), activation="gelu"),
+            shaped((5, 9), (9, 4), activation=leaky),
+            *more,
+        ],
+        bad=[
+            (ValueError, r"\(3, 4\)", shaped((3, 4), (5, 6))),
+            (ValueError, r"bias has shape \(7,\)", shaped((3, 4), (4, 6), bias=(7,))),
+            (ValueError, "residual has shape", shaped((3, 4), (4, 6), residual=(2, 3, 6))),
+            (ValueError, "beta.*no out", shaped((3, 4), (4, 6), beta=1)),
+            (ValueError, "precision is 'fast'", shaped((3, 4), (4, 6), precision="fast")),
+            (ValueError, "backend is 'mkl'", shaped((3, 4), (4, 6), backend="mkl")),
+            (ValueError, "activation is 'tanh'", shaped((3, 4), (4, 6), activation="tanh")),
+            (TypeError, "out_dtype is int8", shaped((3, 4), (4, 6), out_dtype="int8")),
+            (TypeError, "alpha is an array", shaped((3, 4), (4, 6), alpha=(2,))),
+        ],
+    )
+
+
+def _floating(dtype):
+    return np.exp(np.ones(1, dtype)).dtype
+
+
+EXACT = (*FLOATS, *INTEGERS)
+MOVED = ("float32", "bfloat16", "float64", "uint8", "bool", "float8_e4m3fn")
+
+RECORDS = [
+    binary("add", dtypes=(*EXACT, "bool")),
+    binary("subtract", dtypes=EXACT),
+    binary("multiply", dtypes=(*EXACT, "bool")),
+    binary("divide", dtypes=(*FLOATS, "int8"), result_type=lambda t: np.dtype(float) if t.kind == "i" else t),
+    binary("power", sample((9,), 2), sample((9,), 5), dtypes=(*FLOATS, "uint8", "int32"), positive=True),
+    binary("relu_grad"),
+    Record("axpy", [sample(3, (6, 11), (6, 11)), sample((), (40,), (2, 40))], dtypes=(*FLOATS, "int32")),
+    unary("exp"),
+    unary("log", positive=True, dtypes=(*FLOATS, "uint8", "int16", "int32"), result_type=_floating),
+    unary("sqrt", positive=True),
+    unary("relu", dtypes=(*FLOATS, "int8")),
+    unary("sigmoid"),
+    unary("silu"),
+    unary("gelu", sample((90,), approximate="tanh"), bad=[(ValueError, "approximate", sample((3,), approximate="x"))]),
+    Record(
+        "bias_add",
+        [
+            sample((2, 5, 3, 7), (5,), activation="relu"),
+            sample((3, 16), (16,), axis=-1),
+            sample((4, 9), (4,), axis=0, activation="gelu"),
+            sample((20, 3), (3,), activation=leaky),
+            *(sample((4, 9), (9,), activation=name) for name in ("gelu_tanh", "silu")),
+        ],
+        bad=[
+            (ValueError, r"bias has shape \(4,\)", sample((2, 3), (4,))),
+            (ValueError, "axis is 2", sample((2, 3), (3,), axis=2)),
+            (TypeError, "fuse function of one argument", sample((2, 3), (3,), activation=blend)),
+        ],
+    ),
+    Record(
+        "blend",
+        [sample((6, 11), (6, 11)), sample((30,), 0.5)],
+        function=blend,
+        reference=lambda a, b: np.vectorize(blend.py_func, [float])(np.float64(a), np.float64(b)),
+    ),
+    Record(
+        "cast",
+        [sample((6, 11), "float32"), sample((), "float32")],
+        dtypes=(*FLOATS, "uint8", "float8_e5m2"),
+        bad=[(TypeError, "dtype is 'complex64'", sample((3,), "complex64"))],
+        result_type=lambda dtype: np.dtype("float32"),
+        reference=lambda x, dtype: x.astype(float),
+    ),
+    Record(
+        "copy",
+        [sample((6, 11)), sample((2, 3, 4, 5), channels_last=True), sample(())],
+        dtypes=MOVED,
+        bad=[(ValueError, "channels_last", sample((3, 4), channels_last=True))],
+        reference=lambda x, **layout: x,
+    ),
+    Record(
+        "concatenate",
+        [sample((6, 11), (6, 4), axis=1), sample((2, 8), (0, 8), (3, 8)), sample((2, 3), (4,), axis=None)],
+        dtypes=MOVED,
+        bad=[
+            (ValueError, r"arrays\[1\] has shape", sample((2, 3), (2, 4))),
+            (ValueError, "axis is 1", sample((2,), axis=1)),
+        ],
+        function=lambda *arrays, **keywords: nk.concatenate(arrays, **keywords),
+        reference=lambda *arrays, axis=0: np.concatenate(arrays, axis),
+    ),
+    products(
+        "matmul", lambda shape: shape, sample((2, 1, 4, 3), (3, 3, 5)), sample((7,), (7,)), sample((4,), (2, 4, 3))
+    ),
+    products("linear", lambda shape: shape[::-1]),
+]

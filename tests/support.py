@@ -1,0 +1,79 @@
+"""Arrays in awkward places, and other things that several test files use."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import numpy as np
+
+import nbkern as nk
+from nbkern.dtypes import unsigned
+
+ROOT = Path(__file__).parents[1]
+GUARD = 0xA5
+
+
+def _cut(steps=1, margin=0, offset=0, reverse_axes=False):
+    """A function that gives a view of some shape into a flat buffer, the same way for NumPy and nbkern."""
+
+    def cut(buffer, shape):
+        outer = [(length + 2 * margin) * abs(steps) for length in (shape[::-1] if reverse_axes else shape)]
+        whole = buffer[64 + offset : 64 + offset + int(np.prod(outer))].reshape(outer)
+        inner = whole[(*[slice(None, None, steps)] * len(shape), ...)]
+        inner = inner[(*[slice(margin, -margin or None)] * len(shape), ...)]
+        return inner.T if reverse_axes else inner
+
+    return cut
+
+
+LAYOUTS = {
+    "plain": _cut(),
+    "offset": _cut(offset=1),
+    "fortran": _cut(reverse_axes=True),
+    "reversed": _cut(steps=-1),
+    "every other": _cut(steps=2),
+    "window": _cut(margin=1),
+}
+
+
+class Placed:
+    """`values` as a view into a buffer of guard bytes, on the host or on the device."""
+
+    def __init__(self, values, layout="plain", on_device=True):
+        self._cut, self._shape = LAYOUTS[layout], values.shape
+        size = int(np.prod([max(length + 2, 2 * length) for length in values.shape])) + 160
+        buffer = np.full(size * values.itemsize, GUARD, np.uint8).view(values.dtype)
+        self._cut(buffer, values.shape)[...] = values
+        self._before = buffer.copy()
+        self._buffer = nk.to_device(buffer) if on_device else buffer
+        self.array = self._cut(self._buffer, values.shape)
+
+    def assert_untouched(self, outside_only=False):
+        before, after = bits(self._before).copy(), bits(self._buffer).copy()
+        if outside_only:
+            self._cut(before, self._shape)[...] = self._cut(after, self._shape)[...] = 0
+        np.testing.assert_array_equal(after, before)
+
+
+def bits(array):
+    array = np.asarray(array)
+    return array.view(unsigned(array.itemsize))
+
+
+def map_arrays(function, args, keywords):
+    def apply(value):
+        return function(value) if isinstance(value, np.ndarray) else value
+
+    return [apply(each) for each in args], {name: apply(each) for name, each in keywords.items()}
+
+
+def run_python(*arguments, code=None, expect=0, **environment):
+    """Runs Python in the checkout, with these changes to the environment. None removes a variable."""
+    merged = {**os.environ, "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")]), **environment}
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, arguments)]
+    env = {name: str(value) for name, value in merged.items() if value is not None}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
+    assert done.returncode == expect, done.stdout + done.stderr
+    return done
