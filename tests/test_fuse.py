@@ -164,15 +164,15 @@ def forgets_to_return(x):
         return x
 
 
-@pytest.mark.parametrize(
-    ("function", "line"),
-    [
-        (uses_a_string, 'return y + "one"'),
-        (uses_a_missing_name, "return x * undefined"),
-        (calls_a_broken_helper, 'return y + "one"'),
-        (forgets_to_return, "def forgets_to_return"),
-    ],
-)
+BROKEN = [
+    (uses_a_string, 'return y + "one"'),
+    (uses_a_missing_name, "return x * undefined"),
+    (calls_a_broken_helper, 'return y + "one"'),
+    (forgets_to_return, "def forgets_to_return"),
+]
+
+
+@pytest.mark.parametrize(("function", "line"), BROKEN)
 def test_errors_show_the_line(function, line):
     out = np.zeros(2, "f4")
     with pytest.raises(TypeError, match=function.__name__) as caught:

@@ -24,6 +24,18 @@ def test_kernels_compile_cleanly(arguments):
 
 
 @pytest.mark.spawns
+@pytest.mark.skipif(not SIMULATED, reason="with a GPU, test_fuse.py meets the real compiler itself")
+def test_fuse_errors_from_the_real_compiler():
+    code = """
+        import offline, test_fuse
+        offline.collect_kernels()
+        for case in test_fuse.BROKEN:
+            test_fuse.test_errors_show_the_line(*case)
+    """
+    run_python(code=code, **NO_GPU)
+
+
+@pytest.mark.spawns
 def test_without_a_gpu():
     code = """
         import numpy, pytest, nbkern as nk

@@ -64,7 +64,7 @@ def _alone(operation: str, name: str) -> Map:
     return builtin(operation, _IN_FLOAT32[name], smallest_float, in_float64=_IN_FLOAT64[name])
 
 
-_RELU = builtin("relu", _relu)
+RELU = builtin("relu", _relu)
 _RELU_GRAD = builtin("relu_grad", lambda z, grad: grad if z > 0 else 0 if z <= 0 else z)
 _SIGMOID = _alone("sigmoid", "sigmoid")
 _SILU = _alone("silu", "silu")
@@ -73,7 +73,7 @@ _GELU = {"none": _alone("gelu", "gelu"), "tanh": _alone("gelu", "gelu_tanh")}
 
 def relu(x: Any, *, out: Any = None) -> Any:
     """`max(x, 0)`. NaN stays NaN."""
-    return _RELU(x, out=out)
+    return RELU(x, out=out)
 
 
 def relu_grad(z: Any, grad: Any, *, out: Any = None) -> Any:

@@ -39,6 +39,8 @@ class Primitive(Protocol):
 
     def __call__(self, *arguments: Any) -> Any: ...
 
+    def __hash__(self) -> int: ...
+
 
 _CONSTRAINTS = {"uint16": "h", "int32": "r", "uint32": "r", "int64": "l", "uint64": "l", "float32": "f", "float64": "d"}
 

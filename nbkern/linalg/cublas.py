@@ -10,12 +10,16 @@ import threading
 from ctypes import c_int32, c_int64, c_uint32, c_uint64, c_void_p
 
 from nbkern.dtypes import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from nbkern.errors import OutOfMemoryError
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg import cublas_api as api
 from nbkern.linalg.problem import Gemm, Problem
+from nbkern.memory.array import Array
 from nbkern.memory.device_pool import Allocation
-from nbkern.memory.layout import Layout
+from nbkern.memory.layout import Layout, dense_layout
+from nbkern.memory.transfer import download
 from nbkern.runtime.context import current
+from nbkern.runtime.streams import aside
 
 _WORKSPACE_BYTES = 32 << 20
 
@@ -59,7 +63,7 @@ def _describe(matrices: Layout) -> tuple[api.Descriptor, bool]:
 
 
 def plan(problem: Problem) -> Gemm | None:
-    """None if cuBLAS has no kernel for the problem. `c` must be row-major; `a` and `b` may be transposed."""
+    """None if cuBLAS has no right kernel for it. `c` must be row-major; `a` and `b` may be transposed."""
     if max(*problem.c.shape, problem.a.shape[2]) >= 1 << 31:
         return None
     current()
@@ -103,4 +107,21 @@ def plan(problem: Problem) -> Gemm | None:
             )  # fmt: skip
         api.check(status)
 
-    return gemm
+    return None if problem.relu and not _keeps_nan(problem, gemm) else gemm
+
+
+def _keeps_nan(problem: Problem, gemm: Gemm) -> bool:
+    """The ReLU of some cuBLAS kernels turns NaN into 0, and nothing documents which. So the chosen one is tried."""
+    result = dense_layout((), problem.c.dtype)
+    with aside():
+        try:
+            operands, c = (
+                Allocation(max(problem.a.high, problem.b.high, problem.c.shape[2] * 8)),
+                Allocation(problem.c.high),
+            )
+        except OutOfMemoryError:
+            return False
+        gemm(operands.address, operands.address, c.address, operands.address * problem.bias, math.nan, 0)
+        first = download(Array(c.address, result, None))
+        del operands, c  # while this stream is still the current one
+    return bool(first != first)

@@ -8,7 +8,7 @@ import numpy as np
 from nbkern.dispatch.call import Call
 from nbkern.dispatch.scalars import as_scalar
 from nbkern.dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, computed_as, promote
-from nbkern.elementwise.activations import activated, check_activation
+from nbkern.elementwise.activations import RELU, activated, check_activation
 from nbkern.elementwise.cast import caster
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.linalg.plan import plan
@@ -68,13 +68,17 @@ def _multiply(
 ) -> None:
     """What the backends do by themselves; see `Problem`."""
     dtype, relu, tf32, backend = settings
-    for_a, for_b, for_c, gemm = plan(a.layout, b.layout, c.layout, dtype, bias is not None, relu, tf32, backend)
+    for_a, for_b, for_c, gemm, relu_left = plan(
+        a.layout, b.layout, c.layout, dtype, bias is not None, relu, tf32, backend
+    )
     a, b = _converted(operation, a, for_a) if for_a else a, _converted(operation, b, for_b) if for_b else b
     if bias is not None and not (bias.dtype == c.dtype and bias.layout.dense and bias.layout.phase == 0):
         bias = _converted(operation, bias, dense_layout(bias.shape, c.dtype))
     into = c if for_c is None else _converted(operation, c, for_c) if beta else allocate(for_c)
     gemm(a.address, b.address, into.address, 0 if bias is None else bias.address, alpha, beta)
-    if into is not c:
+    if relu_left:
+        RELU.run([into], [c])
+    elif into is not c:
         copy_into(c, into)
 
 

@@ -27,6 +27,8 @@ class Plan(NamedTuple):
     b: Layout | None
     c: Layout | None
     gemm: Gemm
+    relu_left: bool = False
+    """Whether the ReLU is still to be applied."""
 
 
 def _as_batch(stack: Layout, batch: Shape) -> Layout | None:
@@ -82,7 +84,7 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
     if not bias and min(c.shape[-2:]) > 1 and abs(c.strides[-2]) < abs(c.strides[-1]):
         turned = plan(_transposed(b), _transposed(a), _transposed(c), dtype, bias, relu, tf32, backend)
         for_b, for_a, for_c = (each and _transposed(each) for each in turned[:3])
-        return Plan(for_a, for_b, for_c, lambda a, b, *rest: turned.gemm(b, a, *rest))
+        return Plan(for_a, for_b, for_c, lambda a, b, *rest: turned.gemm(b, a, *rest), turned.relu_left)
 
     on_cublas = backend in ("auto", "cublas") and not SIMULATED
     align = (dtype in HALVES or tf32) and min(a.size // a.shape[-1], *b.shape[-2:]) >= _WORTH_ALIGNING
@@ -110,6 +112,8 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
         left, right, result = tall_left, layout((1, *right.shape[1:]), right.strides, dtype, right.phase), tall_result
     problem = Problem(left, right, result, bias, relu, tf32)
     gemm = cublas.plan(problem) if on_cublas else None
+    if gemm is None and on_cublas and relu:
+        return plan(a, b, c, dtype, bias, False, tf32, backend)._replace(relu_left=True)
     if gemm is None and on_cublas and backend == "cublas":
         raise CudaError(f"cuBLAS has no kernel for {dtype} {a.shape} @ {b.shape} on this GPU; backend='auto' has")
     return Plan(for_a, for_b, for_c, gemm or tiled.plan(problem))

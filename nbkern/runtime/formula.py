@@ -6,6 +6,7 @@ import json
 import linecache
 import os
 import re
+import traceback
 import warnings
 from collections.abc import Sequence
 from types import CellType, FunctionType, ModuleType
@@ -123,8 +124,11 @@ class Formula:
         if refused := re.search(r"TypeError: (the integer .*)", report):
             reason = refused[1]
         elif missing := re.search(r">>> (\w+)\((.*)\)", report):
-            reason = f"this {'call' if missing[1] == 'definition' else missing[1]} is not supported for ({missing[2]})"
+            reason = f"{'the call' if missing[1] == 'definition' else missing[1]} does not take ({missing[2]})"
         places = re.findall(r'File "(.+?)", line (\d+)', report) + re.findall(r" at (\S+) \((\d+)\)", report)
+        # numba-cuda lets some of Numba's errors pass without a place, but its frames know where they were.
+        at = (frame.f_locals.get("loc") for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))))
+        places += [(loc.filename, loc.line) for loc in at if hasattr(loc, "filename") and loc]
         if undefined := re.search(r"name '(\w+)' is not defined", report):
             uses = ((code, step) for code in self._codes for step in dis.get_instructions(code) if step.positions)
             places = [(code.co_filename, step.positions[0]) for code, step in uses if step.argval == undefined[1]]  # type: ignore[index]

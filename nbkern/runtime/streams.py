@@ -1,7 +1,11 @@
 """Ordering between streams."""
 
+import contextlib
+from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
+from nbkern.runtime.context import current
 from nbkern.runtime.driver import check, cu
 
 
@@ -12,6 +16,20 @@ def new_stream() -> Any:
 
 def new_event() -> Any:
     return check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+
+
+_side_stream = cache(new_stream)
+
+
+@contextlib.contextmanager
+def aside() -> Iterator[None]:
+    """For nbkern's own errands, which should neither wait for the user's work nor become part of it."""
+    state = current()
+    users, state.stream = state.stream, int(_side_stream())
+    try:
+        yield
+    finally:
+        state.stream = users
 
 
 def order(first: int, then: int) -> None:
