@@ -12,6 +12,7 @@ from nbkern.dtypes import BOOL, BY_NAME, unsigned
 from nbkern.elementwise import arithmetic
 from nbkern.elementwise.cast import cast, caster
 from nbkern.elementwise.copy import copy, to_device, to_host
+from nbkern.elementwise.engine import Map
 from nbkern.elementwise.formulas import builtin, not_bool
 from nbkern.linalg.matmul import matmul
 from nbkern.memory.array import Array, packed
@@ -46,7 +47,7 @@ def _assign(target: Array, value: Any) -> None:
         value = call.input("the value", value)
         while value.ndim > target.ndim and value.shape[0] == 1:
             value = value[0]
-    caster(call.operation, target.dtype).dispatch(call, (value,), target)
+    caster(call.operation, target.dtype).finish(call, (value,), target)
 
 
 def _reduce(array: Array) -> tuple[Any, ...]:
@@ -74,9 +75,9 @@ def _bind_binary(name: str, operation: Callable[..., Any]) -> None:
     setattr(Array, f"__i{name}__", lambda self, other: operation(self, other, out=self))
 
 
-def _bind_comparison(name: str, operation: Callable[..., Any]) -> None:
+def _bind_comparison(name: str, operation: Map) -> None:
     def compare(self: Array, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else operation(self, other)
+        return NotImplemented if other is None or isinstance(other, str) else operation.apply((self, other), None)
 
     setattr(Array, f"__{name}__", compare)
 
@@ -84,11 +85,11 @@ def _bind_comparison(name: str, operation: Callable[..., Any]) -> None:
 def bind() -> None:
     for name, operation in _BINARY.items():
         _bind_binary(name, operation)
-    for name, operation in _COMPARISONS.items():
-        _bind_comparison(name, operation)
+    for name, comparison in _COMPARISONS.items():
+        _bind_comparison(name, comparison)
     others = {
-        "__neg__": lambda self: _negative(self),
-        "__abs__": lambda self: _absolute(self),
+        "__neg__": lambda self: _negative.apply((self,), None),
+        "__abs__": lambda self: _absolute.apply((self,), None),
         "__reduce__": _reduce,
         "__copy__": lambda self: packed(self),
         "__deepcopy__": lambda self, memo: packed(self),

@@ -52,6 +52,8 @@ class Call:
 
     def input(self, name: str, x: Any) -> Array:
         """An input on the device."""
+        if type(x) is Array and self.on_host is not None:
+            return x
         array = self.array(name, x)
         return array if isinstance(array, Array) else upload(array)
 
@@ -71,7 +73,7 @@ class Call:
             )
         return array
 
-    def require(self, target: AnyArray, shape: Shape, dtype: np.dtype, name: str = "out") -> None:
+    def require(self, target: Any, shape: Shape, dtype: np.dtype, name: str = "out") -> None:
         if target.shape != shape:
             raise ValueError(f"{self.operation}: {name} has shape {target.shape}; the result has shape {shape}")
         if target.dtype != dtype and as_dtype(name, target.dtype) != dtype:
@@ -90,14 +92,15 @@ class Call:
 
         Of `reads_in_step`, only the element at the place being written is read. `keep` asks for the old values.
         """
-        direct = (
-            isinstance(target, Array)
-            and not any(overlaps(target, each) for each in reads)
-            and not any(overlaps(target, each) and not same_elements(target, each) for each in reads_in_step)
-        )
-        result = target if direct and isinstance(target, Array) else allocate(layout)
-        if keep and not direct and target is not None:
-            copy_into(result, target) if isinstance(target, Array) else upload_into(result, target)
+        if type(target) is Array and not (
+            any(overlaps(target, each) for each in reads)
+            or any(overlaps(target, each) and not same_elements(target, each) for each in reads_in_step)
+        ):
+            result = target
+        else:
+            result = allocate(layout)
+            if keep and target is not None:
+                copy_into(result, target) if isinstance(target, Array) else upload_into(result, target)
         self._results.append((result, target, out))
         return result
 

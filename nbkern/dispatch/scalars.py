@@ -12,14 +12,18 @@ from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, Kind
 KINDS: dict[type, Kind] = {bool: bool, int: int, float: float} | {dtype.type: dtype for dtype in BY_NAME.values()}
 """What each class of scalar counts as when types are promoted."""
 
+_NUMBERS = (np.generic, int, float)
+
 
 def as_scalar(x: Any) -> Any:
     """`x` as one of `KINDS` if it is a number, such as an IntEnum or np.longlong; otherwise None."""
     if type(x) in KINDS:
         return x
+    if not isinstance(x, _NUMBERS):
+        return None
     if isinstance(x, np.generic):
         return BY_NAME[x.dtype.name].type(x) if x.dtype.name in BY_NAME else None
-    return int(x) if isinstance(x, int) else float(x) if isinstance(x, float) else None
+    return int(x) if isinstance(x, int) else float(x)
 
 
 def word_maker(subject: str, kind: Kind, stored: np.dtype, must_fit: np.dtype) -> Callable[[Any], int]:

@@ -73,29 +73,29 @@ _GELU = {"none": _alone("gelu", "gelu"), "tanh": _alone("gelu", "gelu_tanh")}
 
 def relu(x: Any, *, out: Any = None) -> Any:
     """`max(x, 0)`. NaN stays NaN."""
-    return RELU(x, out=out)
+    return RELU.apply((x,), out)
 
 
 def relu_grad(z: Any, grad: Any, *, out: Any = None) -> Any:
     """`grad` where `z > 0`, NaN where `z` is NaN, and 0 elsewhere."""
-    return _RELU_GRAD(z, grad, out=out)
+    return _RELU_GRAD.apply((z, grad), out)
 
 
 def sigmoid(x: Any, *, out: Any = None) -> Any:
     """`1 / (1 + exp(-x))`."""
-    return _SIGMOID(x, out=out)
+    return _SIGMOID.apply((x,), out)
 
 
 def silu(x: Any, *, out: Any = None) -> Any:
     """`x * sigmoid(x)`."""
-    return _SILU(x, out=out)
+    return _SILU.apply((x,), out)
 
 
 def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
     """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the usual approximation of it."""
     if not isinstance(approximate, str) or approximate not in _GELU:
         raise ValueError(f"gelu: approximate is {approximate!r}; it takes 'none' or 'tanh'")
-    return _GELU[approximate](x, out=out)
+    return _GELU[approximate].apply((x,), out)
 
 
 def check_activation(operation: str, activation: Any) -> None:
@@ -154,4 +154,4 @@ def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: A
         )
     inside = x.ndim - 1 - axis
     spread = bias.restrided(bias.shape + (1,) * inside, bias.strides + (0,) * inside)
-    return activated("bias_add", ("x", "bias"), _bias_then, activation, None).dispatch(call, (x, spread), out)
+    return activated("bias_add", ("x", "bias"), _bias_then, activation, None).finish(call, (x, spread), out)

@@ -36,22 +36,22 @@ _SHORT_POWERS = {
 
 def add(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a + b`."""
-    return _add(a, b, out=out)
+    return _add.apply((a, b), out)
 
 
 def subtract(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a - b`."""
-    return _subtract(a, b, out=out)
+    return _subtract.apply((a, b), out)
 
 
 def multiply(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a * b`."""
-    return _multiply(a, b, out=out)
+    return _multiply.apply((a, b), out)
 
 
 def divide(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a / b`. Integers give float64."""
-    return _divide(a, b, out=out)
+    return _divide.apply((a, b), out)
 
 
 def power(a: Any, b: Any, *, out: Any = None) -> Any:
@@ -59,7 +59,7 @@ def power(a: Any, b: Any, *, out: Any = None) -> Any:
     exponent = as_scalar(b)
     if isinstance(b, int | np.integer | np.ndarray | list | tuple):
         _refuse_negative_integer_power(a, b)
-    return _SHORT_POWERS.get(exponent, _power)(a, b, out=out)
+    return _SHORT_POWERS.get(exponent, _power).apply((a, b), out)
 
 
 def _refuse_negative_integer_power(a: Any, b: Any) -> None:
@@ -73,19 +73,19 @@ def _refuse_negative_integer_power(a: Any, b: Any) -> None:
 
 def axpy(alpha: Any, x: Any, y: Any, *, out: Any = None) -> Any:
     """`alpha * x + y`."""
-    return _axpy(alpha, x, y, out=out)
+    return _axpy.apply((alpha, x, y), out)
 
 
 def exp(x: Any, *, out: Any = None) -> Any:
     """`e ** x`."""
-    return _exp(x, out=out)
+    return _exp.apply((x,), out)
 
 
 def log(x: Any, *, out: Any = None) -> Any:
     """The natural logarithm."""
-    return _log(x, out=out)
+    return _log.apply((x,), out)
 
 
 def sqrt(x: Any, *, out: Any = None) -> Any:
     """The square root."""
-    return _sqrt(x, out=out)
+    return _sqrt.apply((x,), out)

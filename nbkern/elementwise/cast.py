@@ -89,4 +89,4 @@ def cast(x: Any, dtype: Any, *, saturate: bool = False, out: Any = None) -> Any:
 
     With `saturate`, values beyond the type's range, infinities included, become its largest finite value.
     """
-    return caster("cast", as_dtype("cast: dtype", dtype), bool(saturate))(x, out=out)
+    return caster("cast", as_dtype("cast: dtype", dtype), bool(saturate)).apply((x,), out)

@@ -18,6 +18,7 @@ from nbkern.memory.walk.plan import plan_walk
 from nbkern.runtime.kernel import Launch
 
 _MOST_PLANS = 512
+_DIRECT = {Array, *KINDS}
 
 
 class Body(NamedTuple):
@@ -35,8 +36,6 @@ class _Plan(NamedTuple):
     launch: Launch
     scalars: tuple[tuple[int, Callable[[Any], int]], ...]
     """The inputs that go by value, and what makes each a word."""
-    new: Layout | None
-    """The layout of the result, if it is to be allocated."""
     hazards: tuple[tuple[int, int, int, bool], ...]
     """For each input: the distances from `out` between which they overlap, and whether a distance of 0 is safe."""
 
@@ -63,10 +62,13 @@ class Map:
         self._bodies: dict[tuple[Any, ...], Body] = {}
         self._results: dict[tuple[Any, ...], tuple[Body, Shape, Shape]] = {}
         self._plans: dict[tuple[Any, ...], _Plan] = {}
-        self._shortcuts: dict[tuple[Any, ...], _Plan] = {}
+        self._shortcuts: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def __call__(self, *inputs: Any, out: Any = None) -> Any:
-        # A call like an earlier one, on Arrays and scalars, has passed every check that does not involve addresses.
+    def apply(self, inputs: Sequence[Any], out: Any) -> Any:
+        """The operation on a user's arguments.
+
+        A call like an earlier one, on Arrays and scalars, has passed every check that does not involve addresses.
+        """
         key: list[Any] = []
         words = []
         for x in inputs:
@@ -76,38 +78,54 @@ class Map:
             else:
                 key.append(type(x))
                 words.append(x)
-        if type(out) is Array and not out.readonly:
-            key.append(out.layout)
-        elif out is not None:
-            return self.dispatch(Call(self.name), inputs, out)
+        key.append(out.layout if type(out) is Array and not out.readonly else type(out))
         plan = self._shortcuts.get(tuple(key))
         if plan is None:
-            return self._first_call(inputs, out, tuple(key))
+            return self._first_or_foreign(inputs, out, tuple(key))
         launch, scalars, new, hazards = plan
-        for i, to_word in scalars:
-            words[i] = to_word(words[i])
+        if scalars:
+            for i, to_word in scalars:
+                words[i] = to_word(words[i])
         if new:
             out = allocate(new)
         address = out.address
         for i, nearest, farthest, in_place in hazards:
             if nearest < words[i] - address < farthest and not (in_place and words[i] == address):
                 return self.dispatch(Call(self.name), inputs, out)
-        launch(*words, address)
+        words.append(address)
+        launch(*words)
         return out
 
-    def _first_call(self, inputs: Sequence[Any], out: Any, key: tuple[Any, ...]) -> Any:
-        returned = self.dispatch(Call(self.name), inputs, out)
-        if type(returned) is Array and all(type(each) is Layout or each in KINDS for each in key):
-            plan = self._plan(key[: len(inputs)], (returned.layout,))
-            _remember(self._shortcuts, key, plan._replace(new=returned.layout, hazards=()) if out is None else plan)
-        return returned
+    def _first_or_foreign(self, inputs: Sequence[Any], out: Any, key: tuple[Any, ...]) -> Any:
+        call = Call(self.name)
+        if (out is None or type(out) is Array) and _DIRECT.issuperset(map(type, inputs)):
+            returned = self.dispatch(call, inputs, out)
+            if type(returned) is Array:
+                plan = self._plan(key[:-1], (returned.layout,))
+                new, hazards = (returned.layout, ()) if out is None else (None, plan.hazards)
+                _remember(self._shortcuts, key, (plan.launch, plan.scalars, new, hazards))
+            return returned
+        return self.finish(call, self._operands(call, inputs), out)
+
+    def finish(self, call: Call, operands: Sequence[Any], out: Any) -> Any:
+        """The rest of a `call` that has made Arrays of its inputs, which then take the same shortcut."""
+        if isinstance(out, tuple | list):
+            return self.dispatch(call, operands, out)
+        target = call.target(out)
+        if isinstance(target, np.ndarray) or call.on_host is None:
+            return self.dispatch(call, operands, out)
+        returned = self.apply(operands, target)
+        for result in returned if type(returned) is tuple else [returned]:
+            call.deliver(result, target, out)
+        return tuple(call.finish()) if type(returned) is tuple else call.finish()[0]
+
+    def _operands(self, call: Call, inputs: Sequence[Any]) -> list[Any]:
+        named = zip(self.parameters, inputs, strict=True)
+        return [call.input(name, x) if (scalar := as_scalar(x)) is None else scalar for name, x in named]
 
     def dispatch(self, call: Call, inputs: Sequence[Any], out: Any) -> Any:
-        """The whole operation, on any arguments."""
-        operands = []
-        for name, x in zip(self.parameters, inputs, strict=True):
-            scalar = None if type(x) is Array else as_scalar(x)
-            operands.append(call.input(name, x) if scalar is None else scalar)
+        """The operation with every check, as part of `call`."""
+        operands = self._operands(call, inputs)
         sources = tuple([x.layout if type(x) is Array else type(x) for x in operands])
         body, shape, order = self._results.get(sources) or _remember(self._results, sources, self._analyze(sources))
         outs, targets = self._targets(call, out, body)
@@ -172,5 +190,5 @@ class Map:
                 must_fit = first.dtype if first.dtype.kind in "iu" else stored
                 scalars.append((i, word_maker(f"{self.name}: {name}", KINDS[source], stored, must_fit)))
             inputs.append(source if type(source) is Layout else stored)
-        plan = _Plan(plan_walk(body.function, inputs, targets), tuple(scalars), None, tuple(hazards))
+        plan = _Plan(plan_walk(body.function, inputs, targets), tuple(scalars), tuple(hazards))
         return _remember(self._plans, sources + targets, plan)

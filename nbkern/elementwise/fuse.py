@@ -70,7 +70,7 @@ class Fused:
                 raise TypeError(f"{self.name}{self._signature}: {error}") from None
             bound.apply_defaults()
             inputs = bound.args
-        return self._map(*inputs, out=out)
+        return self._map.apply(inputs, out)
 
     def __repr__(self) -> str:
         return f"<nbkern.fuse {self.name}{self._signature}>"

@@ -123,5 +123,4 @@ def _keeps_nan(problem: Problem, gemm: Gemm) -> bool:
             return False
         gemm(operands.address, operands.address, c.address, operands.address * problem.bias, math.nan, 0)
         first = download(Array(c.address, result, None))
-        del operands, c  # while this stream is still the current one
     return bool(first != first)

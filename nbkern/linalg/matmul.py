@@ -11,7 +11,8 @@ from nbkern.dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, computed_as, promo
 from nbkern.elementwise.activations import RELU, activated, check_activation
 from nbkern.elementwise.cast import caster
 from nbkern.elementwise.formulas import refuse_fp8
-from nbkern.linalg.plan import plan
+from nbkern.linalg.plan import Plan, plan
+from nbkern.memory.allocation import zeroed
 from nbkern.memory.array import Array, allocate, copy_into
 from nbkern.memory.layout import Layout, Shape, broadcasts_to, dense_layout, layout
 
@@ -29,8 +30,8 @@ class _Shapes(NamedTuple):
     dtype: np.dtype
 
 
-@lru_cache(maxsize=1024)
-def _shapes(operation: str, names: tuple[str, str], a: Layout, b: Layout) -> _Shapes:
+def _shapes(operation: str, a: Layout, b: Layout) -> _Shapes:
+    names = ("x", "weight") if operation == "linear" else ("a", "b")
     refuse_fp8(operation, names, (a.dtype, b.dtype))
     dtype = promote((a.dtype, b.dtype))
     if dtype not in FLOATS:
@@ -57,46 +58,40 @@ def _as_stack(result: Array, restored: tuple[bool, bool]) -> Array:
     return result[..., None, :] if restored[0] else result
 
 
-def _converted(operation: str, source: Array, to: Layout) -> Array:
-    result = allocate(to)
-    caster(operation, to.dtype).run([source], [result])
+def _corner(stand_in: Array, of: Array) -> Array:
+    """The part of a stand-in that is not padding."""
+    sides = of.shape[-2:]
+    return stand_in.restrided(stand_in.shape[: -len(sides)] + sides, stand_in.strides)
+
+
+def _stand_in(operation: str, source: Array, to: Layout) -> Array:
+    result = allocate(to) if to.shape[-2:] == source.shape[-2:] else zeroed(to)
+    caster(operation, to.dtype).run([source], [_corner(result, source)])
     return result
 
 
 def _multiply(
-    operation: str, a: Array, b: Array, c: Array, bias: Array | None, alpha: float, beta: float, *settings: Any
+    operation: str, steps: Plan, a: Array, b: Array, c: Array, bias: Array | None, alpha: float, beta: float
 ) -> None:
     """What the backends do by themselves; see `Problem`."""
-    dtype, relu, tf32, backend = settings
-    for_a, for_b, for_c, gemm, relu_left = plan(
-        a.layout, b.layout, c.layout, dtype, bias is not None, relu, tf32, backend
-    )
-    a, b = _converted(operation, a, for_a) if for_a else a, _converted(operation, b, for_b) if for_b else b
-    if bias is not None and not (bias.dtype == c.dtype and bias.layout.dense and bias.layout.phase == 0):
-        bias = _converted(operation, bias, dense_layout(bias.shape, c.dtype))
-    into = c if for_c is None else _converted(operation, c, for_c) if beta else allocate(for_c)
+    for_a, for_b, for_c, gemm, relu_left = steps
+    a, b = _stand_in(operation, a, for_a) if for_a else a, _stand_in(operation, b, for_b) if for_b else b
+    into = c if for_c is None else _stand_in(operation, c, for_c) if beta else allocate(for_c)
+    if bias is not None and bias.layout is not (row := dense_layout(into.shape[-1:], c.dtype)):
+        bias = _stand_in(operation, bias, row)
     gemm(a.address, b.address, into.address, 0 if bias is None else bias.address, alpha, beta)
     if relu_left:
-        RELU.run([into], [c])
+        RELU.run([_corner(into, c)], [c])
     elif into is not c:
-        copy_into(c, into)
+        copy_into(c, _corner(into, c))
 
 
 def _epilogue(activation: Any) -> Any:
     return lambda product, alpha, beta, old, bias, residual: activation(alpha * product + beta * old + bias + residual)
 
 
-def _side(call: Call, name: str, value: Any, shape: Shape) -> Array | None:
-    if value is None:
-        return None
-    array = call.input(name, value)
-    refuse_fp8(call.operation, (name,), (array.dtype,))
-    if not broadcasts_to(array.shape, shape):
-        raise ValueError(f"{call.operation}: {name} has shape {array.shape}; it takes one that broadcasts to {shape}")
-    return array
-
-
-def _scale(call: Call, name: str, value: Any) -> float | Array:
+def _scale(call: Call, name: str, value: Any) -> Any:
+    """A float, or for alpha a device array with no axes."""
     if type(value) is int or type(value) is float or as_scalar(value) is not None:
         return float(value)
     array = call.array(name, value)
@@ -107,55 +102,98 @@ def _scale(call: Call, name: str, value: Any) -> float | Array:
     return array.reshape(()) if isinstance(array, Array) else float(array.item())
 
 
-def _product(
-    call: Call, names: tuple[str, str], a: Array, b: Array, bias: Any, alpha: Any, beta: Any, activation: Any,
-    residual: Any, out_dtype: Any, precision: str, backend: str, out: Any,
-) -> Any:  # fmt: skip
-    operation = call.operation
+class _Recipe(NamedTuple):
+    """All that follows from the layouts and the options of a call."""
+
+    shapes: _Shapes
+    result: Layout
+    operands: np.dtype
+    tf32: bool
+    fused: bool
+    """Whether the backend does everything. If not, the map engine finishes its unrounded product."""
+
+
+@lru_cache(maxsize=1024)
+def _recipe(
+    operation: str, a: Layout, b: Layout, bias: Layout | None, residual: Layout | None, plain_alpha: bool,
+    activation: Any, out_dtype: Any, precision: str, backend: str,
+) -> _Recipe:  # fmt: skip
     check_activation(operation, activation)
     if precision not in ("float32", "tf32"):
         raise ValueError(f"{operation}: precision is {precision!r}; it takes 'float32' or 'tf32'")
     if backend not in _BACKENDS:
         raise ValueError(f"{operation}: backend is {backend!r}; it takes {', '.join(map(repr, _BACKENDS))}")
-    shapes = _shapes(operation, names, a.layout, b.layout)
-    shape, dtype = shapes.result, shapes.dtype if out_dtype is None else as_dtype(f"{operation}: out_dtype", out_dtype)
+    shapes = _shapes(operation, a, b)
+    dtype = shapes.dtype if out_dtype is None else as_dtype(f"{operation}: out_dtype", out_dtype)
     if dtype not in FLOATS:
         raise TypeError(f"{operation}: out_dtype is {dtype}; it takes {', '.join(map(str, FLOATS))}")
-    bias, residual = _side(call, "bias", bias, shape), _side(call, "residual", residual, shape)
-    alpha, beta, target = _scale(call, "alpha", alpha), float(_scale(call, "beta", beta)), call.target(out)
-    if target is not None:
-        call.require(target, shape, dtype)
-    elif beta:
-        raise ValueError(f"{operation}: beta is {beta}, and there is no out to scale; without out it takes 0")
-
+    for name, side in ("bias", bias), ("residual", residual):
+        if side:
+            refuse_fp8(operation, (name,), (side.dtype,))
+            if not broadcasts_to(side.shape, shapes.result):
+                raise ValueError(
+                    f"{operation}: {name} has shape {side.shape}; it takes one that broadcasts to {shapes.result}"
+                )
     operands = FLOAT64 if dtype == FLOAT64 else shapes.dtype
-    tf32 = precision == "tf32" and operands == FLOAT32
-    if any(shapes.restored):
-        a, b = Array(a.address, shapes.a, a.owner), Array(b.address, shapes.b, b.owner)
-    sides = [each for each in (bias, residual, alpha) if type(each) is Array]
     fused = (
         a.size > 0
-        and (activation is None or activation == "relu")
+        and plain_alpha
+        and activation in (None, "relu")
         and residual is None
-        and type(alpha) is float
-        and (dtype == operands or dtype == computed_as(operands))
+        and dtype in (operands, computed_as(operands))
         and (bias is None or (bias.shape == shapes.b.shape[-1:] and promote((bias.dtype, dtype)) == dtype))
     )
-    reads, in_step = ([a, b, *sides], []) if fused else ([], sides)
-    result = call.result(out, target, dense_layout(shape, dtype), reads, in_step, keep=bool(beta))
-    if not result.size:
-        return call.finish()[0]
-    if fused:
-        stack = _as_stack(result, shapes.restored)
-        _multiply(operation, a, b, stack, bias, float(alpha), beta, operands, activation == "relu", tf32, backend)
-        return call.finish()[0]
+    return _Recipe(
+        shapes, dense_layout(shapes.result, dtype), operands, precision == "tf32" and operands == FLOAT32, fused
+    )
 
-    product: Any = computed_as(operands).type(0)
-    if a.size:
-        product = allocate(dense_layout(shape, computed_as(operands)))
-        _multiply(operation, a, b, _as_stack(product, shapes.restored), None, 1, 0, operands, False, tf32, backend)
-    terms = (0.0 if each is None else each for each in (result if beta else None, bias, residual))
-    activated(operation, _EPILOGUE, _epilogue, activation, dtype).run([product, alpha, beta, *terms], [result])
+
+def _product(
+    call: Call, a: Array, b: Array, bias: Any, alpha: Any, beta: Any, activation: Any, residual: Any, out_dtype: Any,
+    precision: str, backend: str, out: Any,
+) -> Any:  # fmt: skip
+    operation = call.operation
+    bias = None if bias is None else call.input("bias", bias)
+    residual = None if residual is None else call.input("residual", residual)
+    alpha, beta = _scale(call, "alpha", alpha), float(_scale(call, "beta", beta))
+    shapes, fresh, operands, tf32, fused = _recipe(
+        operation, a.layout, b.layout, getattr(bias, "layout", None), getattr(residual, "layout", None),
+        type(alpha) is float, activation, out_dtype, precision, backend,
+    )  # fmt: skip
+    if out is not None:
+        target, sides = call.target(out), [each for each in (bias, residual, alpha) if type(each) is Array]
+        call.require(target, fresh.shape, fresh.dtype)
+        result = call.result(out, target, fresh, [a, b, *sides] if fused else [], sides, keep=bool(beta))
+    elif beta:
+        raise ValueError(f"{operation}: beta is {beta}, and there is no out to scale; without out it takes 0")
+    else:
+        result = call.result(None, None, fresh)
+    if shapes.a is not a.layout or shapes.b is not b.layout:
+        a, b = Array(a.address, shapes.a, a.owner), Array(b.address, shapes.b, b.owner)
+
+    if fused and fresh.size:
+        c = _as_stack(result, shapes.restored)
+        steps = plan(a.layout, b.layout, c.layout, operands, bias is not None, activation == "relu", tf32, backend)
+        _multiply(operation, steps, a, b, c, bias, alpha, beta)
+    elif fresh.size:
+        product: Any = computed_as(operands).type(0)
+        if a.size:
+            product = allocate(dense_layout(fresh.shape, computed_as(operands)))
+            c = _as_stack(product, shapes.restored)
+            _multiply(
+                operation,
+                plan(a.layout, b.layout, c.layout, operands, False, False, tf32, backend),
+                a,
+                b,
+                c,
+                None,
+                1,
+                0,
+            )
+        terms = (0.0 if each is None else each for each in (result if beta else None, bias, residual))
+        activated(operation, _EPILOGUE, _epilogue, activation, fresh.dtype).run(
+            [product, alpha, beta, *terms], [result]
+        )
     return call.finish()[0]
 
 
@@ -180,7 +218,7 @@ def matmul(
     """
     call = Call("matmul")
     a, b = call.input("a", a), call.input("b", b)
-    return _product(call, ("a", "b"), a, b, bias, alpha, beta, activation, residual, out_dtype, precision, backend, out)
+    return _product(call, a, b, bias, alpha, beta, activation, residual, out_dtype, precision, backend, out)
 
 
 def linear(
@@ -205,4 +243,4 @@ def linear(
             f"linear: x has shape {x.shape} and weight has shape {weight.shape}; it takes (..., K) and (N, K)"
         )
     settings = alpha, beta, activation, residual, out_dtype, precision, backend, out
-    return _product(call, ("x", "weight"), x, weight.T, bias, *settings)
+    return _product(call, x, weight.T, bias, *settings)

@@ -13,15 +13,18 @@ from nbkern.intrinsics.define import SIMULATED
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg import cublas, tiled
 from nbkern.linalg.problem import Gemm, Problem
-from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_strides, layout
+from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
 
-_WORTH_ALIGNING = 512
-"""With every side this long, a copy costs less than cuBLAS's kernels for unaligned rows do."""
+_SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
+"""From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
 
 
 class Plan(NamedTuple):
-    """Each layout is None if that array is used as it is, and otherwise that of its stand-in."""
+    """Each layout is None if that array is used as it is, and otherwise that of its stand-in.
+
+    The matrices of a stand-in may be larger. The rest of them is to be zero.
+    """
 
     a: Layout | None
     b: Layout | None
@@ -50,15 +53,15 @@ def _as_rows(matrices: Layout) -> Layout | None:
     return layout((1, batch * rows, columns), (0, between[0], matrices.strides[2]), matrices.dtype, matrices.phase)
 
 
-def _repacked(stack: Layout, batch: Shape, dtype: np.dtype, may_transpose: bool) -> Layout:
-    """A layout for a copy of `stack`, with each row, or column if it is stored that way, aligned."""
-    shape = (*batch, *stack.shape[-2:]) if math.prod(stack.shape[:-2]) > 1 else stack.shape
-    order = list(range(len(shape)))
-    if may_transpose and stack.order[-1] == len(stack.shape) - 2:
-        order[-2:] = order[:-3:-1]
-    padded = list(shape)
-    padded[order[-1]] += -shape[order[-1]] % (PACK_BYTES // dtype.itemsize) if shape[order[-1]] > PACK_BYTES else 0
-    return layout(shape, dense_strides(tuple(padded), dtype, order), dtype, 0)
+def _by_columns(stack: Layout) -> bool:
+    return stack.order[-1] == len(stack.shape) - 2
+
+
+def _padded_sides(a: Layout, b: Layout, dtype: np.dtype) -> Shape:
+    """m, n and k, with each that runs along memory in some operand rounded up to whole packs."""
+    along_memory = _by_columns(a), True, not _by_columns(a) or _by_columns(b)
+    sides, step = (a.shape[-2], b.shape[-1], a.shape[-1]), PACK_BYTES // dtype.itemsize
+    return tuple(side + -side % step * along for side, along in zip(sides, along_memory, strict=True))
 
 
 def _transposed(stack: Layout) -> Layout:
@@ -67,12 +70,15 @@ def _transposed(stack: Layout) -> Layout:
 
 
 def _fit(
-    stack: Layout, batch: Shape, dtype: np.dtype, suits: Callable[[Layout], bool], may_transpose: bool
+    stack: Layout, batch: Shape, sides: Shape, dtype: np.dtype, suits: Callable[[Layout], bool], by_columns: bool
 ) -> tuple[Layout | None, Layout]:
+    """The stand-in for `stack`, if it needs one, and whichever is used as a batch of matrices."""
     matrices = _as_batch(stack, batch)
-    if matrices and stack.dtype == dtype and suits(matrices):
+    if matrices and stack.dtype == dtype and stack.shape[-2:] == sides and suits(matrices):
         return None, matrices
-    stand_in = _repacked(stack, batch, dtype, may_transpose)
+    outer = batch if math.prod(stack.shape[:-2]) > 1 else stack.shape[:-2]
+    order = (*range(len(outer)), len(outer) + by_columns, len(outer) + 1 - by_columns)
+    stand_in = dense_layout((*outer, *sides), dtype, order)
     matrices = _as_batch(stand_in, batch)
     assert matrices
     return stand_in, matrices
@@ -87,7 +93,10 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
         return Plan(for_a, for_b, for_c, lambda a, b, *rest: turned.gemm(b, a, *rest), turned.relu_left)
 
     on_cublas = backend in ("auto", "cublas") and not SIMULATED
-    align = (dtype in HALVES or tf32) and min(a.size // a.shape[-1], *b.shape[-2:]) >= _WORTH_ALIGNING
+    rows, k, n = a.size // a.shape[-1], *b.shape[-2:]
+    large = min(rows, n, k) >= _SHORTEST_PADDED_SIDE and rows * n * k >= _LEAST_PADDED_WORK
+    align = on_cublas and large and (dtype in HALVES or tf32)
+    m, n, k = _padded_sides(a, b, dtype) if align else (a.shape[-2], n, k)
 
     def suits(*transposes: bool) -> Callable[[Layout], bool]:
         return lambda matrices: (
@@ -99,8 +108,9 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
         )
 
     batch = c.shape[:-2]
-    (for_a, left), (for_b, right) = (_fit(each, batch, dtype, suits(False, True), True) for each in (a, b))
-    for_c, result = _fit(c, batch, c.dtype, suits(False), False)
+    for_a, left = _fit(a, batch, (m, k), dtype, suits(False, True), _by_columns(a))
+    for_b, right = _fit(b, batch, (k, n), dtype, suits(False, True), _by_columns(b))
+    for_c, result = _fit(c, batch, (m, n), c.dtype, suits(False), False)
     tall_left, tall_result = _as_rows(left), _as_rows(result)
     if (
         right.strides[0] == 0

@@ -28,9 +28,13 @@ def empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) ->
 
 def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
     """A device array of zeros."""
-    array = allocate(_requested("zeros", shape, dtype, channels_last))
-    if array.size:
-        check(cu.cuMemsetD8Async(array.address, 0, array.nbytes, current().stream))
+    return zeroed(_requested("zeros", shape, dtype, channels_last))
+
+
+def zeroed(layout: Layout) -> Array:
+    array = allocate(layout)
+    if layout.size:
+        check(cu.cuMemsetD8Async(array.address, 0, layout.nbytes, current().stream))
     return array
 
 

@@ -17,7 +17,9 @@ UNCLAIMED, DONE = 0, 8  # on cache lines of their own
 CHUNKS, CHUNK_BYTES, SIZE, HOST, DEVICE, UPLOAD, READY, CALLER_STREAM, HELPERS, ERROR, MODE = range(16, 27)
 COPY_UP, COPY_DOWN, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 37)
 JOB_FIELDS = SEMAPHORE + 8
-STREAM, BUFFERS, EVENTS = 0, 1, 3
+STREAM, BUFFERS, EVENTS, TURNS = 0, 1, 3, 5
+
+BUFFER_BYTES = 4 << 20
 
 _WORD = ir.IntType(64)
 _LINE = 64
@@ -91,7 +93,7 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
         if is_helper:
             _libc(job, SLEEP, semaphore, 0, 0, 0)
         # Each turn starts the DMA of one chunk and does the host copy of one, on opposite buffers.
-        taken, side, landing, landing_at = 0, 0, 0, 0
+        taken, side, landing, landing_at, landed_in = 0, 0, 0, 0, 0
         while True:
             left = _add(job, UNCLAIMED, -1)
             if left <= 0 and not landing:
@@ -99,7 +101,9 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
             upload, chunk = _get(job, UPLOAD), _get(job, CHUNK_BYTES)
             at = (_get(job, CHUNKS) - left) * chunk
             size = _get(job, SIZE) - at if left == 1 else chunk if left > 0 else 0
-            buffer, event = _get(lane, BUFFERS + side), _get(lane, EVENTS + side)
+            # Small chunks move through the whole buffer: DMA runs at half speed on lines still in a core's cache.
+            buffer = _get(lane, BUFFERS + side) + (_add(lane, TURNS + side, int(size > 0)) * chunk & BUFFER_BYTES - 1)
+            event = _get(lane, EVENTS + side)
             if size and not taken:
                 _driver(job, STREAM_WAIT, stream, _get(job, READY), 0, 0)
             if upload:
@@ -108,9 +112,9 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
                 if size:
                     _driver(job, COPY_DOWN, buffer, _get(job, DEVICE) + at, size, stream)
                     _driver(job, RECORD, event, stream, 0, 0)
-                target, source = _get(job, HOST) + landing_at, _get(lane, BUFFERS + 1 - side)
+                target, source = _get(job, HOST) + landing_at, landed_in
                 count, filled = landing, _get(lane, EVENTS + 1 - side)
-                landing, landing_at = size, at
+                landing, landing_at, landed_in = size, at, buffer
             if count:
                 _driver(job, WAIT, filled, 0, 0, 0)
                 head = -target & (_LINE - 1) if count >= 8 * _LINE and _get(job, MODE) else count

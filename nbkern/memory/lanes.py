@@ -14,6 +14,7 @@ import numpy as np
 
 from nbkern.memory import lane_loop as fields
 from nbkern.memory.host_pool import HUGE_PAGE, PinnedMemory, is_pinned
+from nbkern.memory.lane_loop import BUFFER_BYTES
 from nbkern.runtime.context import current
 from nbkern.runtime.driver import check, cu, entry_point, failure
 from nbkern.runtime.native import host_function
@@ -23,9 +24,8 @@ DIRECT_BYTES = 1 << 20
 """Up to this size the driver's own staging is as quick."""
 
 MOST_LANES = 12
-BUFFER_BYTES = 4 << 20
-_SMALLEST_CHUNK = 256 << 10
-_CHUNKS_PER_LANE = 4
+_SMALLEST_CHUNK = 512 << 10
+_CHUNKS_PER_LANE = 2
 
 _DRIVER = {
     fields.COPY_UP: "cuMemcpyHtoDAsync",
@@ -39,7 +39,7 @@ _LIBC = {fields.MEMCPY: "memcpy", fields.YIELD: "sched_yield", fields.POST: "sem
 
 def schedule(size: int, upload: bool, fresh: bool) -> tuple[int, int, int]:
     """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped."""
-    lanes = max(1, min(MOST_LANES, len(os.sched_getaffinity(0)), size // (2 * _SMALLEST_CHUNK)))
+    lanes = max(1, min(MOST_LANES, len(os.sched_getaffinity(0)), size // _SMALLEST_CHUNK))
     # Two lanes that fault on one huge page would each clear a page.
     smallest = HUGE_PAGE if fresh else _SMALLEST_CHUNK
     return lanes, min(BUFFER_BYTES, max(smallest, 1 << (size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1)), 1
@@ -49,7 +49,7 @@ class _Lane:
     def __init__(self) -> None:
         self.memory = PinnedMemory(2 * BUFFER_BYTES)
         buffers = self.memory.address, self.memory.address + BUFFER_BYTES
-        self.fields = np.array([int(new_stream()), *buffers, int(new_event()), int(new_event())], np.int64)
+        self.fields = np.array([int(new_stream()), *buffers, int(new_event()), int(new_event()), 0, 0], np.int64)
 
 
 class _Lanes:

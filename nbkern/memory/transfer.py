@@ -13,10 +13,6 @@ _SPARSEST = 4
 """A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""
 
 
-def _address(host: np.ndarray) -> int:
-    return host.__array_interface__["data"][0]
-
-
 def _same_run(host: np.ndarray, device: Layout) -> bool:
     """Whether both are one run of bytes with the elements in the same places."""
     alike = device.dense and host.dtype == device.dtype and host.shape == device.shape
@@ -26,12 +22,12 @@ def _same_run(host: np.ndarray, device: Layout) -> bool:
 def upload(host: np.ndarray) -> Array:
     """A device array with the values and axis order of `host`. It may have gaps and broadcast axes as well."""
     source = layout_of(host)
-    ragged = any(stride % host.itemsize for stride in host.strides)
+    ragged = not source.dense and any(stride % host.itemsize for stride in host.strides)
     if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
         return upload(host.astype(host.dtype.type, order="K"))
     block = Allocation(source.high - source.low)
     if source.size:
-        upload_bytes(block.address, _address(host) + source.low, source.high - source.low)
+        upload_bytes(block.address, host.ctypes.data + source.low, source.high - source.low)
     address = block.address - source.low
     return Array(address, layout_at(address, host.shape, host.strides, host.dtype), block)
 
@@ -40,7 +36,7 @@ def upload_into(target: Array, host: np.ndarray) -> None:
     if not _same_run(host, target.layout):
         copy_into(target, upload(host))
     elif target.size:
-        upload_bytes(target.address, _address(host), target.nbytes)
+        upload_bytes(target.address, host.ctypes.data, target.nbytes)
 
 
 def download(source: Array) -> np.ndarray:
@@ -52,7 +48,7 @@ def download(source: Array) -> np.ndarray:
     else:
         host, fresh = np.ndarray(layout.shape, layout.dtype, strides=layout.strides), False
     if layout.size:
-        download_bytes(_address(host), source.address, layout.nbytes, fresh)
+        download_bytes(host.ctypes.data, source.address, layout.nbytes, fresh)
     return host
 
 
@@ -63,6 +59,6 @@ def download_into(host: np.ndarray, source: Array) -> None:
     if source.shape != host.shape or not source.layout.follows(arranged.order):
         source = packed(source, arranged)
     if _same_run(host, source.layout):
-        download_bytes(_address(host), source.address, source.nbytes)
+        download_bytes(host.ctypes.data, source.address, source.nbytes)
     else:
         np.copyto(host, download(source))

@@ -1,6 +1,7 @@
 """A `@cuda.jit` function to PTX and to a cubin. None of it needs a GPU."""
 
 import contextlib
+import gc
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -35,10 +36,22 @@ def toolchain() -> tuple[Any, ...]:
 
 
 @contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Numba makes objects by the million as it loads and compiles, and the collections they set off find nothing."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def compiling_for(architecture: int) -> Iterator[None]:
     """Numba asks the current GPU for its architecture whenever it meets a device function. This answers instead."""
     toolchain()
-    with global_compiler_lock:
+    with global_compiler_lock, collector_paused():
         ask = dispatcher.get_current_device
         dispatcher.get_current_device = lambda: SimpleNamespace(compute_capability=divmod(architecture, 10))
         try:

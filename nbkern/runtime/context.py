@@ -40,6 +40,7 @@ class Device:
         if self.architecture < OLDEST:
             raise CudaError(f"{self.name} has compute capability {self.architecture / 10}, below {OLDEST / 10}")
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.memory: int = check(cu.cuDeviceTotalMem(index))
         self.context = check(cu.cuDevicePrimaryCtxRetain(index))
         properties = cu.CUmemPoolProps()
         properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
@@ -125,10 +126,9 @@ def is_available() -> bool:
 def device_info() -> DeviceInfo:
     """The GPU's name, compute capability, multiprocessors and memory."""
     device = current().device
-    returned = cu.cuMemGetInfo()
-    free = check(returned)
+    free = check(cu.cuMemGetInfo())
     return DeviceInfo(
-        device.index, device.name, device.capability, device.multiprocessors, returned[2], free, SIMULATED
+        device.index, device.name, device.capability, device.multiprocessors, device.memory, free, SIMULATED
     )
 
 

@@ -7,6 +7,7 @@ import numba
 from llvmlite import binding as llvm
 
 from nbkern.runtime.cache import cached
+from nbkern.runtime.compiler import collector_paused
 from nbkern.runtime.fingerprint import fingerprint
 
 _SYMBOL = "nbkern_entry"
@@ -19,6 +20,7 @@ def host_function(function: Any, words: int) -> Any:
     processor = llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
     machine = llvm.Target.from_default_triple().create_target_machine(*processor, jit=True)
 
+    @collector_paused()
     def build() -> bytes:
         compiled = numba.cfunc(numba.int64(*[numba.int64] * words), error_model="numpy", _nrt=False)(function)
         module = llvm.parse_assembly(compiled.inspect_llvm())

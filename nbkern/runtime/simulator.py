@@ -66,6 +66,9 @@ class SimulatedDriver:
     def cuDeviceGetAttribute(self, attribute: Any, device: int) -> tuple[Any, ...]:
         return _OK, _ATTRIBUTES[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
 
+    def cuDeviceTotalMem(self, device: int) -> tuple[Any, ...]:
+        return _OK, _MEMORY
+
     def cuMemGetInfo(self) -> tuple[Any, ...]:
         return _OK, _MEMORY - sum(block.size for block in list(self._device.values())), _MEMORY
 
