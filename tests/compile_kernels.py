@@ -30,7 +30,7 @@ def calls():
     for target in (*FLOATS, *FP8, np.dtype("u1")):
         yield f"cast to {target}", target == FLOAT64, lambda t=target: nk.cast(nk.empty(100), t, saturate=t in FP8)
     for dtype in "uint8", "float16", "float32", "float64":
-        for shape in (256, 256), (255, 257), (5000, 3), (3, 5000):
+        for shape in (256, 256), (1255, 257), (5000, 3), (3, 5000):
             yield f"transpose {dtype} {shape}", False, lambda s=shape, t=dtype: nk.copy(nk.empty(s, t).T)
     for dtype in FLOATS:
         yield f"tiled {dtype}", dtype == FLOAT64, lambda t=dtype: nk.matmul(*[nk.empty((128, 128), t)] * 2)

@@ -166,13 +166,23 @@ def test_refused_operands():
 @pytest.mark.gpu
 @each_backend
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
-@pytest.mark.parametrize("sides", [(1024, 768, 512), (1023, 769, 515), (16, 24, 100_000)])
+@pytest.mark.parametrize("sides", [(1024, 768, 512), (1023, 769, 515), (1301, 1303, 1305), (16, 24, 100_000)])
 def test_large_products(backend, dtype, sides):
     m, n, k = sides
     a, b, bias = normal((m, k), (k, n), n, dtype=dtype)
     want = reference.matmul(a, b, bias=bias)
     for left, right in (a, b), (a.T.copy().T, b.T.copy().T):
         check(nk.matmul(left, right, bias=bias, backend=backend), want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["plain", "fortran", "offset"])
+def test_padded_products_keep_every_option(layout):
+    a, b, old = normal((3, 431, 1305), (1305, 1303), (3, 431, 1303), dtype="bfloat16")
+    out = Placed(old, layout)
+    nk.matmul(Placed(a, layout).array, b, beta=3, activation="relu", out=out.array)
+    check(out.array, reference.matmul(a, b, beta=3, activation="relu", out=old))
+    out.assert_untouched(outside_only=True)
 
 
 @pytest.mark.gpu

@@ -13,6 +13,7 @@ from nbkern.intrinsics.define import Function, typed
 
 PACK_BYTES = 16
 _GLOBAL = 1
+_ARBITRARY = 0x55
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
 
@@ -31,14 +32,41 @@ def _check_alignment(address: int, size: int) -> None:
         raise RuntimeError(f"misaligned {size}-byte access at {address:#x}")
 
 
+def _guarded(builder: ir.IRBuilder, vector: ir.VectorType, address: Any, condition: Any, stored: Any = None) -> Any:
+    """One predicated instruction. Around a branch, NVVM would compute each address anew inside it."""
+    count, bits = vector.count, vector.element.width
+    register, letter = (vector.element, "rl"[bits // 64]) if bits >= 32 else (ir.IntType(16), "h")
+    form, names = f"global{f'.v{count}' * (count > 1)}.b{bits}", ", ".join(f"${i}" for i in range(count))
+    operands = f"{{{names}}}", f"[${count}]"
+    access = f"st.{form} {operands[1]}, {operands[0]}" if stored else f"ld.{form} {operands[0]}, {operands[1]}"
+    text = f"{{.reg .pred go; setp.ne.b32 go, ${count + 1}, 0; @go {access};}}"
+    constraints = ",".join([letter if stored else "=" + letter] * count + ["l", "r", "~{memory}"])
+    places = [ir.IntType(32)(i) for i in range(count)]
+    given = [builder.zext(builder.extract_element(stored, i), register) for i in places] if stored else []
+    given += [address, builder.zext(condition, ir.IntType(32))]
+    result = ir.VoidType() if stored else ir.LiteralStructType([register] * count) if count > 1 else register
+    returned = builder.asm(ir.FunctionType(result, [each.type for each in given]), text, constraints, given, True)
+    words = vector(None)
+    for i, place in enumerate(() if stored else places):
+        word = builder.extract_value(returned, i) if count > 1 else returned
+        words = builder.insert_element(words, builder.trunc(word, vector.element), place)
+    return words
+
+
 @cache
-def load(itemsize: int, count: int) -> Function:
-    """`load(2, 8)(address)` reads eight 16-bit elements in one access, which must be aligned to its size."""
+def load(itemsize: int, count: int, guarded: bool = False) -> Function:
+    """`load(2, 8)(address)` reads eight 16-bit elements in one access, which must be aligned to its size.
+
+    A guarded one also takes a condition. Where that is false it reads nothing, and its result is arbitrary.
+    """
     result, layout = types.UniTuple(bits_type(itemsize), count), f"{count}{_CODES[itemsize]}"
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
         vector, per_word = _words(itemsize, count)
-        words = builder.load(builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
+        if guarded:
+            words = _guarded(builder, vector, *values)
+        else:
+            words = builder.load(builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
         elements = []
         for i in range(count):
             word = builder.extract_element(words, ir.IntType(32)(i // per_word))
@@ -46,17 +74,19 @@ def load(itemsize: int, count: int) -> Function:
             elements.append(builder.trunc(shifted, ir.IntType(8 * itemsize)))
         return context.make_tuple(builder, result, elements)
 
-    def twin(address: int) -> tuple[int, ...]:
+    def twin(address: int, condition: bool = True) -> tuple[int, ...]:
+        if not condition:
+            return (_ARBITRARY,) * count
         _check_alignment(address, itemsize * count)
         return struct.unpack(layout, ctypes.string_at(address, itemsize * count))
 
-    return typed(result, (types.int64,), emit, twin)
+    return typed(result, (types.int64, *[types.boolean] * guarded), emit, twin)
 
 
 @cache
-def store(itemsize: int, count: int) -> Function:
+def store(itemsize: int, count: int, guarded: bool = False) -> Function:
     """`store(2, 8)(address, pack)` is the reverse of `load`."""
-    layout = f"{count}{_CODES[itemsize]}"
+    pack_type, layout = types.UniTuple(bits_type(itemsize), count), f"{count}{_CODES[itemsize]}"
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> None:
         vector, per_word = _words(itemsize, count)
@@ -67,10 +97,14 @@ def store(itemsize: int, count: int) -> Function:
                 element = builder.zext(builder.extract_value(values[1], w * per_word + i), word.type)
                 word = builder.or_(word, builder.shl(element, word.type(i * 8 * itemsize)))
             words = builder.insert_element(words, word, ir.IntType(32)(w))
-        builder.store(words, builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
+        if guarded:
+            _guarded(builder, vector, values[0], values[2], words)
+        else:
+            builder.store(words, builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
 
-    def twin(address: int, pack: Sequence[int]) -> None:
-        _check_alignment(address, itemsize * count)
-        ctypes.memmove(address, struct.pack(layout, *pack), itemsize * count)
+    def twin(address: int, pack: Sequence[int], condition: bool = True) -> None:
+        if condition:
+            _check_alignment(address, itemsize * count)
+            ctypes.memmove(address, struct.pack(layout, *pack), itemsize * count)
 
-    return typed(types.void, (types.int64, types.UniTuple(bits_type(itemsize), count)), emit, twin)
+    return typed(types.void, (types.int64, pack_type, *[types.boolean] * guarded), emit, twin)

@@ -85,27 +85,31 @@ def plan(problem: Problem) -> Gemm | None:
         preference.set(_ALIGNMENT_OF_A + i, c_uint32(alignment(matrices)))
 
     handle, chosen, found = api.handle(), api.Heuristic(), ctypes.c_int()
-    described = (each.pointer for each in (operation, first, second, result, result, preference))
+    described = operation, first, second, result, result, preference
     status = api.library().cublasLtMatmulAlgoGetHeuristic(handle, *described, 1, chosen, found)
     if status == api.NOT_SUPPORTED or not (status or found.value):
         return None
     api.check(status)
 
     matmul, workspace_bytes, in_use = api.library().cublasLtMatmul, chosen.workspace, threading.Lock()
-    scales = ((ctypes.c_double if wide else ctypes.c_float) * 2)()
-    alpha_at, beta_at = ctypes.addressof(scales), ctypes.addressof(scales) + ctypes.sizeof(scales) // 2
+    alpha_is, beta_is = ((ctypes.c_double if wide else ctypes.c_float)() for _ in range(2))
+    a_at, b_at, c_at, workspace_at, stream = (c_void_p() for _ in range(5))
+    arguments = (
+        handle, operation, ctypes.byref(alpha_is), b_at, first, a_at, second,
+        ctypes.byref(beta_is), c_at, result, c_at, result, chosen.algorithm, workspace_at,
+        ctypes.c_size_t(workspace_bytes), stream,
+    )  # fmt: skip
 
     def gemm(a: int, b: int, c: int, bias: int, alpha: float, beta: float) -> None:
-        workspace = Allocation(workspace_bytes)
-        with in_use:  # the scales and the bias pointer belong to the plan, which threads share
-            scales[0], scales[1] = alpha, beta
+        workspace = Allocation(workspace_bytes) if workspace_bytes else None
+        with in_use:  # the arguments belong to the plan, which threads share
+            a_at.value, b_at.value, c_at.value, alpha_is.value, beta_is.value = a, b, c, alpha, beta
+            stream.value, workspace_at.value = current().stream, workspace.address if workspace else 0
             if bias:
                 operation.set(_BIAS_POINTER, c_void_p(bias))
-            status = matmul(
-                handle, operation.pointer, alpha_at, b, first.pointer, a, second.pointer, beta_at, c, result.pointer,
-                c, result.pointer, chosen.algorithm, workspace.address, workspace_bytes, current().stream,
-            )  # fmt: skip
-        api.check(status)
+            status = matmul(*arguments)
+        if status:
+            api.check(status)
 
     return None if problem.relu and not _keeps_nan(problem, gemm) else gemm
 

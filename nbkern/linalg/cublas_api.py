@@ -18,9 +18,9 @@ class Heuristic(ctypes.Structure):
 
 _HANDLE = POINTER(c_void_p)
 _SET = (c_void_p, c_int, c_void_p, c_size_t)
+# cublasLtMatmul has none: converting its 16 arguments would take 2 microseconds, so it gets ctypes objects.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "Create": (_HANDLE,),
-    "Matmul": (*[c_void_p] * 14, c_size_t, c_void_p),
     "MatmulAlgoGetHeuristic": (*[c_void_p] * 7, c_int, POINTER(Heuristic), POINTER(c_int)),
     "MatmulDescCreate": (_HANDLE, c_int, c_int),
     "MatmulDescDestroy": (c_void_p,),
@@ -61,7 +61,7 @@ class Descriptor:
     """A MatmulDesc, MatrixLayout or MatmulPreference, destroyed with this object."""
 
     def __init__(self, kind: str, *arguments: int) -> None:
-        self.pointer = c_void_p()
+        self.pointer = self._as_parameter_ = c_void_p()
         self._set, self._destroy = (getattr(library(), f"cublasLt{kind}{verb}") for verb in ("SetAttribute", "Destroy"))
         check(getattr(library(), f"cublasLt{kind}Create")(self.pointer, *arguments))
 

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 # A job is an array of int64, as is a lane. These are their fields.
 UNCLAIMED, DONE = 0, 8  # on cache lines of their own
-CHUNKS, CHUNK_BYTES, SIZE, HOST, DEVICE, UPLOAD, READY, CALLER_STREAM, HELPERS, ERROR, MODE = range(16, 27)
+CHUNKS, CHUNK_BYTES, SIZE, HOST, DEVICE, UPLOAD, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
 COPY_UP, COPY_DOWN, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 37)
 JOB_FIELDS = SEMAPHORE + 8
 STREAM, BUFFERS, EVENTS, TURNS = 0, 1, 3, 5
@@ -117,7 +117,8 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
                 landing, landing_at, landed_in = size, at, buffer
             if count:
                 _driver(job, WAIT, filled, 0, 0, 0)
-                head = -target & (_LINE - 1) if count >= 8 * _LINE and _get(job, MODE) else count
+                # A fresh page is in the cache once the system has cleared it, so there plain stores are quicker.
+                head = -target & (_LINE - 1) if count >= 8 * _LINE and not _get(job, FRESH) else count
                 body = (count - head) & -4 * _LINE
                 _libc(job, MEMCPY, target, source, head, 0)
                 _libc(job, MEMCPY, target + head + body, source + head + body, count - head - body, 0)

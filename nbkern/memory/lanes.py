@@ -37,12 +37,13 @@ _DRIVER = {
 _LIBC = {fields.MEMCPY: "memcpy", fields.YIELD: "sched_yield", fields.POST: "sem_post", fields.SLEEP: "sem_wait"}
 
 
-def schedule(size: int, upload: bool, fresh: bool) -> tuple[int, int, int]:
+def _schedule(size: int, fresh: bool) -> tuple[int, int]:
     """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped."""
-    lanes = max(1, min(MOST_LANES, len(os.sched_getaffinity(0)), size // _SMALLEST_CHUNK))
+    lanes = min(MOST_LANES, len(os.sched_getaffinity(0)))
+    share = 1 << max((size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1, 0)
     # Two lanes that fault on one huge page would each clear a page.
-    smallest = HUGE_PAGE if fresh else _SMALLEST_CHUNK
-    return lanes, min(BUFFER_BYTES, max(smallest, 1 << (size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1)), 1
+    chunk = min(BUFFER_BYTES, max(HUGE_PAGE if fresh else _SMALLEST_CHUNK, share))
+    return min(lanes, -(-size // chunk)), chunk
 
 
 class _Lane:
@@ -72,17 +73,16 @@ class _Lanes:
         self.run(self.job.ctypes.data, lane.fields.ctypes.data, 1)
 
     def copy(self, host: int, device: int, size: int, upload: bool, fresh: bool) -> None:
-        count, chunk, mode = schedule(size, upload, fresh)
+        count, chunk = _schedule(size, fresh)
         chunks, stream = -(-size // chunk), current().stream
-        count = min(count, chunks)
         while len(self.lanes) < count:
             self.lanes.append(_Lane())
             if len(self.lanes) > 1:
                 threading.Thread(target=self._serve, args=self.lanes[-1:], name="nbkern lane", daemon=True).start()
         check(cu.cuEventRecord(self.ready, stream))
         self.job[fields.DONE] = 0
-        described = chunks, chunk, size, host, device, upload, int(self.ready), stream, count - 1, 0, mode
-        self.job[fields.CHUNKS : fields.MODE + 1] = described
+        described = chunks, chunk, size, host, device, upload, int(self.ready), stream, count - 1, 0, fresh
+        self.job[fields.CHUNKS : fields.FRESH + 1] = described
         # One native call from start to end, so Ctrl-C cannot leave a job half done.
         code = self.run(self.job.ctypes.data, self.lanes[0].fields.ctypes.data, 0)
         if code:

@@ -95,8 +95,9 @@ def _kernel(
     def store_turn(
         turn: Any, loaded: Any, words: Any, strides: Any, lengths: Any, first: Any, step: Any, head: Any, packs: Any
     ) -> None:
-        pack, results = u32(first + turn * step), regroup(compute(regroup(loaded)))
+        pack = u32(first + turn * step)
         if pack < packs:
+            results = regroup(compute(regroup(loaded)))
             write(words[inputs:], strides[inputs:], results, lengths, u32(head + pack * width))
 
     load_all, store_all = repeat(load_turn, unroll), repeat(store_turn, unroll, 2)
