@@ -40,7 +40,9 @@ def zeroed(layout: Layout) -> Array:
 
 def pinned_empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> np.ndarray:
     """An uninitialized NumPy array in page-locked memory, which transfers at the full speed of the bus."""
-    return host_pool.pinned.empty(_requested("pinned_empty", shape, dtype, channels_last))[0]
+    layout = _requested("pinned_empty", shape, dtype, channels_last)
+    current()  # a forked child inherits the pool, but not its memory
+    return host_pool.pinned.empty(layout)[0]
 
 
 def empty_cache() -> None:

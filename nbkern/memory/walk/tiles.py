@@ -38,7 +38,7 @@ from nbkern.runtime.kernel import Kernel, Launch
 SMALLEST_PLANE = 1024
 """Below this a plane stays in the L1 cache, which does the turning."""
 
-_SQUARE, _WITH_HALO = Tile(64, 64), Tile(128, 32)
+_SQUARE, _BROAD = Tile(64, 64), Tile(128, 32)
 _THIN = Tile(256, 16), Tile(16, 256), Tile(1024, 4), Tile(4, 1024)
 _THIN_PENALTY = 1.3
 _SECTOR_BYTES = 32
@@ -71,7 +71,9 @@ def _choose_tile(nest: Nest, operands: Sequence[Operand], inputs: int, axis: int
 
     tile, sector = min(_SQUARE, *_THIN, key=cost), _SECTOR_BYTES // size
     ragged = nest.strides[inputs][0] == size and _alignment(nest, operands, inputs, 0, sector) < sector
-    return (_WITH_HALO, sector) if tile is _SQUARE and ragged and columns > 2 * _WITH_HALO.breadth else (tile, 0)
+    if tile is not _SQUARE or not ragged or columns <= 2 * _BROAD.breadth:
+        return tile, 0
+    return _SQUARE if 8 * sector <= _SQUARE.breadth else _BROAD, sector  # a broad tile wastes less on a long halo
 
 
 def plan_tiles(body: Function, nest: Nest, operands: Sequence[Operand], inputs: int, axis: int) -> Launch:
