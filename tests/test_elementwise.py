@@ -68,7 +68,7 @@ def test_integer_powers():
     np.testing.assert_array_equal(nk.power(np.float32([2, -2]), -1), [0.5, -0.5])
 
 
-@pytest.mark.parametrize("exponent", [2, 3, 0.5])
+@pytest.mark.parametrize("exponent", [1, 2, 3, 4, -1, -2, 0.5, -0.5])
 def test_short_powers(exponent):
     x = np.float32([0, -0.0, 2, -3, np.inf, -np.inf, np.nan])
     check(nk.power(x, exponent), reference.power(x, exponent))

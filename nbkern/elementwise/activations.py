@@ -13,6 +13,8 @@ from nbkern.elementwise.engine import Body, Map
 from nbkern.elementwise.formulas import builtin, formula_body, refuse_fp8, smallest_float
 from nbkern.elementwise.fuse import Fused
 from nbkern.intrinsics.division import exp2, reciprocal
+from nbkern.memory.array import Array
+from nbkern.memory.layout import Layout, layout
 from nbkern.memory.views import as_axis
 from nbkern.runtime.formula import Formula
 
@@ -142,16 +144,22 @@ def _bias_then(activation: Any) -> Any:
     return lambda x, bias: activation(x + bias)
 
 
+@lru_cache(maxsize=1024, typed=True)
+def _spread(x: Layout, bias: Layout, axis: int) -> Layout:
+    """The bias with unit axes after it, so that it broadcasts along `axis`."""
+    axis = as_axis("bias_add: axis", axis, len(x.shape))
+    if bias.shape != (x.shape[axis],):
+        raise ValueError(
+            f"bias_add: bias has shape {bias.shape}; axis {axis} of x, {x.shape}, takes {(x.shape[axis],)}"
+        )
+    inside = len(x.shape) - 1 - axis
+    return layout(bias.shape + (1,) * inside, bias.strides + (0,) * inside, bias.dtype, bias.phase)
+
+
 def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: Any = None) -> Any:
     """`activation(x + bias)`, where `bias` has one value for each place along `axis`. The result has `x`'s type."""
     check_activation("bias_add", activation)
     call = Call("bias_add")
     x, bias = call.input("x", x), call.input("bias", bias)
-    axis = as_axis("bias_add: axis", axis, x.ndim)
-    if bias.shape != (x.shape[axis],):
-        raise ValueError(
-            f"bias_add: bias has shape {bias.shape}; axis {axis} of x, {x.shape}, takes {(x.shape[axis],)}"
-        )
-    inside = x.ndim - 1 - axis
-    spread = bias.restrided(bias.shape + (1,) * inside, bias.strides + (0,) * inside)
+    spread = Array(bias.address, _spread(x.layout, bias.layout, axis), bias.owner)
     return activated("bias_add", ("x", "bias"), _bias_then, activation, None).finish(call, (x, spread), out)

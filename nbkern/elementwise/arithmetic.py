@@ -28,9 +28,17 @@ _sqrt = builtin("sqrt", lambda x: math.sqrt(x), smallest_float)
 
 # A general power takes longer than its memory traffic. These keep `b` because it counts in the result's type.
 _SHORT_POWERS = {
-    2: builtin("power", lambda a, b: a * a, _power_type),
-    3: builtin("power", lambda a, b: a * a * a, _power_type),
-    0.5: builtin("power", lambda a, b: math.sqrt(a), _power_type),
+    exponent: builtin("power", function, _power_type)
+    for exponent, function in {
+        1: lambda a, b: a,
+        2: lambda a, b: a * a,
+        3: lambda a, b: a * a * a,
+        4: lambda a, b: (a * a) * (a * a),
+        -1: lambda a, b: 1 / a,
+        -2: lambda a, b: 1 / a / a,
+        0.5: lambda a, b: math.sqrt(a),
+        -0.5: lambda a, b: 1 / math.sqrt(abs(a) if a == 0 or a == -math.inf else a),
+    }.items()
 }
 
 

@@ -115,9 +115,12 @@ class Map:
         if isinstance(target, np.ndarray) or call.on_host is None:
             return self.dispatch(call, operands, out)
         returned = self.apply(operands, target)
-        for result in returned if type(returned) is tuple else [returned]:
-            call.deliver(result, target, out)
-        return tuple(call.finish()) if type(returned) is tuple else call.finish()[0]
+        if type(returned) is not tuple:
+            call.deliver(returned, target, out)
+            return call.finish()[0]
+        for result in returned:
+            call.deliver(result, None, None)
+        return tuple(call.finish())
 
     def _operands(self, call: Call, inputs: Sequence[Any]) -> list[Any]:
         named = zip(self.parameters, inputs, strict=True)

@@ -28,6 +28,11 @@ class Nest:
         strides = tuple(tuple(own[axis] for axis in axes) for own in self.strides)
         return Nest(tuple(self.lengths[axis] for axis in axes), strides, self.offsets)
 
+    def nearest_first(self) -> "Nest":
+        """With the axes that any operand steps along closely inside, so that all stay within the L2 cache."""
+        axes = range(1, len(self.lengths))
+        return self.select([0, *sorted(axes, key=lambda axis: min(abs(own[axis]) or math.inf for own in self.strides))])
+
     def padded(self) -> "Nest":
         """With unit axes added outside, so that only a few ranks are ever compiled."""
         extra = next(rank for rank in _RANKS if rank >= len(self.lengths)) - len(self.lengths)

@@ -35,9 +35,6 @@ from nbkern.memory.walk.tile_access import (
 )
 from nbkern.runtime.kernel import Kernel, Launch
 
-SMALLEST_PLANE = 1024
-"""Below this a plane stays in the L1 cache, which does the turning."""
-
 _SQUARE, _BROAD = Tile(64, 64), Tile(128, 32)
 _THIN = Tile(256, 16), Tile(16, 256), Tile(1024, 4), Tile(4, 1024)
 _THIN_PENALTY = 1.3
@@ -49,10 +46,9 @@ def _innermost(strides: Sequence[int]) -> int:
     return min(range(len(strides)), key=lambda axis: abs(strides[axis]) or math.inf)
 
 
-def crossing_axis(nest: Nest, inputs: int) -> int | None:
-    """The axis along which an input runs, if that is not the output's and tiles will pay."""
-    axes = (_innermost(strides) for strides in nest.strides[:inputs] if strides[0])
-    return next((axis for axis in axes if axis and nest.lengths[0] * nest.lengths[axis] >= SMALLEST_PLANE), None)
+def crossing_axes(nest: Nest, inputs: int) -> list[int]:
+    """The axes along which inputs run, other than the output's."""
+    return [axis for strides in nest.strides[:inputs] if strides[0] and (axis := _innermost(strides))]
 
 
 def _alignment(nest: Nest, operands: Sequence[Operand], k: int, axis: int, most: int) -> int:
