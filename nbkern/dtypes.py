@@ -30,7 +30,7 @@ def as_dtype(subject: str, value: Any) -> np.dtype:
         dtype = value if isinstance(value, np.dtype) else BY_NAME.get(str(value).removeprefix("torch."))
         dtype = np.dtype(object if value is None else value) if dtype is None else dtype
         return _KNOWN[dtype if dtype.isnative else dtype.newbyteorder()]
-    except (TypeError, KeyError):
+    except (TypeError, KeyError, ValueError, SyntaxError):
         shown = value if isinstance(value, np.dtype) else repr(value)
         raise TypeError(f"{subject} is {shown}; it takes one of {', '.join(BY_NAME)}") from None
 

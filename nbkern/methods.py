@@ -8,11 +8,10 @@ import numpy as np
 from nbkern.dispatch.call import Call
 from nbkern.dispatch.overlap import same_elements
 from nbkern.dispatch.scalars import as_scalar
-from nbkern.dtypes import BOOL, BY_NAME, unsigned
-from nbkern.elementwise import arithmetic
+from nbkern.dtypes import BY_NAME, is_float, unsigned
+from nbkern.elementwise import arithmetic, compare
 from nbkern.elementwise.cast import cast, caster
 from nbkern.elementwise.copy import copy, to_device, to_host
-from nbkern.elementwise.engine import Map
 from nbkern.elementwise.formulas import builtin, not_bool
 from nbkern.linalg.matmul import matmul
 from nbkern.memory.array import Array, packed
@@ -26,14 +25,6 @@ _BINARY: dict[str, Callable[..., Any]] = {
     "truediv": arithmetic.divide,
     "pow": arithmetic.power,
     "matmul": matmul,
-}
-_COMPARISONS = {
-    "lt": builtin("<", lambda a, b: a < b, result=BOOL),
-    "le": builtin("<=", lambda a, b: a <= b, result=BOOL),
-    "gt": builtin(">", lambda a, b: a > b, result=BOOL),
-    "ge": builtin(">=", lambda a, b: a >= b, result=BOOL),
-    "eq": builtin("==", lambda a, b: a == b, result=BOOL),
-    "ne": builtin("!=", lambda a, b: a != b, result=BOOL),
 }
 _negative = builtin("negative", lambda x: -x, not_bool("negative"))
 _absolute = builtin("abs", lambda x: abs(x))
@@ -70,23 +61,26 @@ def load_array(version: int, *stored: Any) -> Array:
 
 
 def _bind_binary(name: str, operation: Callable[..., Any]) -> None:
+    def in_place(self: Array, other: Any) -> Array:
+        try:
+            return operation(self, other, out=self)
+        except TypeError:
+            result = operation(self, other)
+        # As in NumPy, a wider result of the same kind is rounded back: `a /= np.sqrt(2)`.
+        if not (is_float(self.dtype) or np.can_cast(result.dtype, self.dtype, "same_kind")):
+            raise TypeError(f"in-place {name}: the result has type {result.dtype}, and the Array has type {self.dtype}")
+        return cast(result, self.dtype, out=self)
+
     setattr(Array, f"__{name}__", lambda self, other: operation(self, other))
     setattr(Array, f"__r{name}__", lambda self, other: operation(other, self))
-    setattr(Array, f"__i{name}__", lambda self, other: operation(self, other, out=self))
-
-
-def _bind_comparison(name: str, operation: Map) -> None:
-    def compare(self: Array, other: Any) -> Any:
-        return NotImplemented if other is None or isinstance(other, str) else operation.apply((self, other), None)
-
-    setattr(Array, f"__{name}__", compare)
+    setattr(Array, f"__i{name}__", in_place)
 
 
 def bind() -> None:
     for name, operation in _BINARY.items():
         _bind_binary(name, operation)
-    for name, comparison in _COMPARISONS.items():
-        _bind_comparison(name, comparison)
+    for name in compare.NAMES:
+        setattr(Array, f"__{name}__", lambda self, other, name=name: compare.compare(name, self, other))
     others = {
         "__neg__": lambda self: _negative.apply((self,), None),
         "__abs__": lambda self: _absolute.apply((self,), None),

@@ -26,7 +26,7 @@ def calls():
                 args, keywords = map_arrays(nk.to_device, *sample.draw(record, dtype))
                 yield f"{record.name} {dtype}", wide, lambda r=record, a=args, k=keywords: r.function(*a, **k)
     for name, formula in FORMULAS.items():
-        yield f"fuse {name}", False, lambda f=formula: nk.fuse(f)(nk.empty(100))
+        yield f"fuse {name}", name == "plain powers", lambda f=formula: nk.fuse(f)(nk.empty(100))
     for target in (*FLOATS, *FP8, np.dtype("u1")):
         yield f"cast to {target}", target == FLOAT64, lambda t=target: nk.cast(nk.empty(100), t, saturate=t in FP8)
     for dtype in "uint8", "float16", "float32", "float64":

@@ -99,6 +99,7 @@ def products(name, turn, *more):
             (ValueError, "precision is 'fast'", shaped((3, 4), (4, 6), precision="fast")),
             (ValueError, "backend is 'mkl'", shaped((3, 4), (4, 6), backend="mkl")),
             (ValueError, "activation is 'tanh'", shaped((3, 4), (4, 6), activation="tanh")),
+            (TypeError, "activation is", shaped((3, 4), (4, 6), activation=["relu"])),
             (TypeError, "out_dtype is int8", shaped((3, 4), (4, 6), out_dtype="int8")),
             (TypeError, "alpha is an array", shaped((3, 4), (4, 6), alpha=(2,))),
         ],

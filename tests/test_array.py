@@ -113,6 +113,35 @@ def test_operators(name):
         np.testing.assert_allclose(x, apply(a, b), rtol=1e-6)
 
 
+def test_in_place_operators_across_types_and_places():
+    host = alias = np.float32([1, 2])
+    x = nk.to_device(host)
+    host += x
+    x /= np.float64(4)
+    x -= [1, 1]
+    assert type(np.float32(2) * x) is nk.Array
+    np.testing.assert_array_equal([alias, x], np.float32([[2, 4], [-0.75, -0.5]]), strict=True)
+    counts = nk.zeros(2, "int32")
+    with pytest.raises(TypeError, match="the result has type float64"):
+        counts += 0.5
+
+
+@pytest.mark.parametrize(
+    ("values", "other"),
+    [
+        (np.float16([0.1, 0.2]), 0.1),
+        (np.int64([2**53 + 1, -1]), np.uint64([2**53, 2**64 - 1])),
+        (np.uint8([0, 255]), 300),
+        (np.uint64([0, 2**64 - 1]), -1),
+        (np.uint64([0, 2**64 - 1]), 2**64 - 1),
+        (np.array([True, False]), 1),
+    ],
+)
+def test_comparisons_are_numpys(values, other):
+    for compare in operator.eq, operator.lt:
+        np.testing.assert_array_equal(compare(nk.to_device(values), other), compare(values, other))
+
+
 def test_unary_operators_and_copies():
     x = nk.to_device(np.float32([-1, 2]))
     np.testing.assert_array_equal([-x, abs(x), 1 - x, x.astype("int8")], [[1, -2], [1, 2], [2, -1], [-1, 2]])

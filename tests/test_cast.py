@@ -48,6 +48,14 @@ def test_integers_round_once():
     np.testing.assert_array_equal(got, [2**40 + 2**33, 2**40])
 
 
+def test_python_numbers():
+    assert (nk.cast(300, "uint8", saturate=True), nk.cast(2**70, "float32"), nk.cast(0.1, "float64")) == (
+        255,
+        2.0**70,
+        0.1,
+    )
+
+
 def test_fp8_rounding():
     def cast(value, dtype, **keywords):
         return float(nk.cast(np.float32([value]), dtype, **keywords)[0])

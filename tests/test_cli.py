@@ -75,6 +75,11 @@ def test_images_as_people_save_them(tmp_path):
     np.testing.assert_array_equal(read(colour.quantize()), PIXELS)
     np.testing.assert_array_equal(read(colour.convert("CMYK"), "image.tiff"), PIXELS)
     np.testing.assert_array_equal(read(colour, exif=turned), np.rot90(PIXELS, -1))
+    np.testing.assert_array_equal(read(colour, exif=b"junk"), PIXELS)
+    np.testing.assert_array_equal(read(Image.fromarray(grey // 2 * np.uint16(257)), "image.pgm")[..., 0], grey // 2)
+    np.testing.assert_array_equal(
+        read(Image.fromarray(np.float32([[0, 0.2, np.inf]])), "image.tiff")[..., 0], [[0, 51, 255]]
+    )
     alpha = np.where(grey > 128, 255, 0).astype(np.uint8)
     np.testing.assert_array_equal(
         read(Image.fromarray(np.dstack([PIXELS, alpha]))), np.where(alpha[..., None], PIXELS, 255)

@@ -40,6 +40,13 @@ def looping(x):
     return total
 
 
+def sum_of_powers():
+    total = 0
+    for k in range(1, 4):
+        total += 2**-k + pow(4, -k) + k**2 + 10 ** (k + 18) / 1e21
+    return total
+
+
 FORMULAS = {
     "literals": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))) + 1 / (x * x + 2) - x**3 + 2**x,
     "branches": lambda x: 0 if x < -1 else 1.5 if x > 1 else x,
@@ -53,6 +60,7 @@ FORMULAS = {
     "math": lambda x: (
         math.log1p(abs(x)) + math.atan2(x, 2) + math.hypot(x, 1) + math.pow(2, x) + math.lgamma(x * x + 1)
     ),
+    "plain powers": lambda x: x * sum_of_powers(),
     "constant": lambda x: 7,
 }
 X = np.linspace(-3, 3, 49)
@@ -119,6 +127,42 @@ def test_integers_follow_numpy():
         nk.fuse(lambda a: a * 300)(a)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_remainders_are_exact(dtype):
+    a = np.array([1e10, 1e9, -3e8, 1, -1, 6, 5, np.inf, np.nan], dtype)
+    b = np.array([7, 0.3, 6.283, np.inf, np.inf, -3, 0, 2, 1], dtype)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(nk.fuse(lambda a, b: (a // b, a % b))(a, b), np.divmod(a, b))
+
+
+def test_integers_never_wrap_unasked():
+    x = np.uint8([5, 200])
+    with pytest.raises(TypeError, match="the integer -1 is out of range for uint8"):
+        nk.fuse(lambda x: max(x, -1))(x)
+    with pytest.raises(TypeError, match="the integer 300 is out of range for uint8"):
+        nk.fuse(lambda x: np.clip(x, 0, 300))(x)
+    with pytest.raises(ValueError, match="n is 300; with uint8"):
+        nk.fuse(lambda x, n: (x + n) / 2)(x, 300)
+    np.testing.assert_array_equal(nk.fuse(lambda x, n: (x + n) / 2)(x, np.int64(300)), [152.5, 250])
+    assert nk.fuse(lambda x: x > -1)(np.uint64([0, 2**64 - 1])).all()
+    assert nk.fuse(lambda x: math.floor(x))(np.int64([2**60 + 1])) == 2**60 + 1
+
+
+def test_masks_invert():
+    x, mask = np.float32([-2, 1, 3]), np.array([True, False, True])
+    np.testing.assert_array_equal(nk.fuse(lambda x, m: np.where(~((x > 0) & m), x, 0) + ~m)(x, mask), [-2, 2, 0])
+
+
+def test_an_index_out_of_range_spoils_only_its_element():
+    x = np.float32([0, 7, 2, 1] * 20)
+    np.testing.assert_array_equal(nk.fuse(lambda x: TABLE[int(x)])(x), [0.5, np.nan, 2.5, 1.5] * 20)
+
+
+def test_every_result_broadcasts_to_a_larger_out():
+    first, _ = nk.fuse(lambda x: (x + 1, x * 2))(nk.to_device(np.float32([1, 2])), out=(None, nk.empty((3, 2))))
+    np.testing.assert_array_equal(first, [[2, 3]] * 3)
+
+
 def test_masks_counts_defaults_and_keywords():
     @nk.fuse
     def grow(x, mask, times=2, rate=1.5):
@@ -164,7 +208,13 @@ def forgets_to_return(x):
         return x
 
 
+def asserts(x):
+    assert x > 0
+    return x
+
+
 BROKEN = [
+    (asserts, "assert x > 0"),
     (uses_a_string, 'return y + "one"'),
     (uses_a_missing_name, "return x * undefined"),
     (calls_a_broken_helper, 'return y + "one"'),

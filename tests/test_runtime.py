@@ -1,5 +1,6 @@
 """Compiling, the cache, and processes with no GPU."""
 
+import enum
 import re
 from types import ModuleType
 
@@ -143,6 +144,14 @@ def test_the_key_follows_everything_a_function_uses():
     changed = [key("x - 1"), key("x + 1.0"), key(constant=2), key(setting=2), key(default=2), key(table=(1, 3))]
     assert key() == key()
     assert len({key(), *changed}) == 7
+
+
+def test_the_key_follows_classes():
+    def key(gain):
+        return fingerprint(enum.Enum("Gain", {"HIGH": gain}))
+
+    assert key(3) == key(3) != key(5)
+    assert fingerprint(type("Settings", (), {"gain": 3})) != fingerprint(type("Settings", (), {"gain": 5}))
 
 
 def test_device_info():

@@ -1,12 +1,14 @@
 """Whether arrays share memory."""
 
+from typing import Any
+
 import numpy as np
 
 from nbkern.memory.array import Array
 from nbkern.memory.host_pool import numpy_view
 from nbkern.memory.layout import same_steps
 
-_MOST_WORK = 10_000
+_MOST_WORK: Any = 10_000  # some NumPy versions declare that it takes only -1 and 0
 
 
 def overlaps(a: Array, b: Array) -> bool:
@@ -21,7 +23,7 @@ def share_memory(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
     """Host and device addresses never coincide, and NumPy compares addresses without reading through them."""
     try:
         first, second = (numpy_view(x.address, x.layout, x) if isinstance(x, Array) else x for x in (a, b))
-        return bool(np.shares_memory(first, second, max_work=_MOST_WORK))
+        return bool(np.shares_memory(first, second, _MOST_WORK))
     except np.exceptions.TooHardError:
         return True
 

@@ -10,6 +10,7 @@ from nbkern.dispatch.call import Call
 from nbkern.dispatch.scalars import as_scalar
 from nbkern.dtypes import BOOL, Kind, promote
 from nbkern.elementwise.formulas import builtin, not_bool, quotient, smallest_float
+from nbkern.memory.array import Array
 
 
 def _power_type(kinds: Sequence[Kind]) -> np.dtype:
@@ -65,17 +66,20 @@ def divide(a: Any, b: Any, *, out: Any = None) -> Any:
 def power(a: Any, b: Any, *, out: Any = None) -> Any:
     """`a ** b`. With integers, a negative exponent is an error on the host and gives the whole part on the device."""
     exponent = as_scalar(b)
-    if isinstance(b, int | np.integer | np.ndarray | list | tuple):
+    if not (isinstance(b, Array | float) or (exponent is not None and exponent >= 0)):
         _refuse_negative_integer_power(a, b)
     return _SHORT_POWERS.get(exponent, _power).apply((a, b), out)
 
 
 def _refuse_negative_integer_power(a: Any, b: Any) -> None:
-    if isinstance(b, int) and b >= 0:
-        return
     call = Call("power")
-    base, exponent = call.array("a", a), np.asarray(call.array("b", b))
-    if base.dtype.kind in "iub" and exponent.dtype.kind == "i" and (exponent < 0).any():
+    base, exponent = call.array("a", a), call.array("b", b)
+    if (
+        isinstance(exponent, np.ndarray)
+        and base.dtype.kind in "iub"
+        and exponent.dtype.kind == "i"
+        and (exponent < 0).any()
+    ):
         raise ValueError(f"power: b has the value {exponent.min()}; an integer a takes exponents of 0 or more")
 
 

@@ -77,8 +77,8 @@ def caster(operation: str, target: np.dtype, saturate: bool = False) -> Map:
         source = np.dtype(kinds[0])
         if kinds[0] is int and target.kind in "iu" and not saturate:
             source = target  # so that the engine refuses a literal that does not fit
-        elif kinds[0] is float and target == FLOAT32 and not saturate:
-            source = target
+        elif kinds[0] is int and is_float(target):
+            source = FLOAT64  # which takes an integer of any size
         return Body(_converter(source, target, saturate), (source,), (target,))
 
     return Map(operation, ("x",), specialize)

@@ -13,7 +13,7 @@ from nbkern.dtypes import Kind
 from nbkern.intrinsics.define import Function
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
-from nbkern.memory.layout import Layout, Shape, broadcast_strides, broadcasts_to, dense_layout, layout
+from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcast_strides, broadcasts_to, dense_layout, layout
 from nbkern.memory.walk.plan import plan_walk
 from nbkern.runtime.kernel import Launch
 
@@ -30,6 +30,8 @@ class Body(NamedTuple):
     results: tuple[np.dtype, ...]
     several: bool = False
     """Whether the results are returned as a tuple."""
+    integers_fit: np.dtype | None = None
+    """The type that Python integers have to fit, if not the one they are stored as."""
 
 
 class _Plan(NamedTuple):
@@ -134,7 +136,7 @@ class Map:
         outs, targets = self._targets(call, out, body)
         for target in targets:
             if target is not None and target.shape != shape and broadcasts_to(shape, target.shape):
-                shape = target.shape
+                shape, order = target.shape, tuple(range(target.ndim))
         arrays, results = [x for x in operands if type(x) is Array], []
         for each, target, dtype in zip(outs, targets, body.results, strict=True):
             if target is not None:
@@ -173,11 +175,10 @@ class Map:
 
     def _analyze(self, sources: Sequence[Any]) -> tuple[Body, Shape, Shape]:
         arrays = {name: each for name, each in zip(self.parameters, sources, strict=True) if type(each) is Layout}
-        try:
-            shape = np.broadcast_shapes(*(each.shape for each in arrays.values()))
-        except ValueError:
+        shape = broadcast_shape(*(each.shape for each in arrays.values()))
+        if shape is None:
             listed = ", ".join(f"{name} has shape {each.shape}" for name, each in arrays.items())
-            raise ValueError(f"{self.name}: {listed}; it takes shapes that broadcast together") from None
+            raise ValueError(f"{self.name}: {listed}; it takes shapes that broadcast together")
         return self._body(sources), shape, _memory_order(list(arrays.values()), shape)
 
     def _plan(self, sources: tuple[Any, ...], targets: tuple[Layout, ...]) -> _Plan:
@@ -190,7 +191,7 @@ class Map:
             if type(source) is Layout:
                 hazards.append((i, first.low - source.high, first.high - source.low, source is first))
             else:
-                must_fit = first.dtype if first.dtype.kind in "iu" else stored
+                must_fit = stored if body.integers_fit is None else body.integers_fit
                 scalars.append((i, word_maker(f"{self.name}: {name}", KINDS[source], stored, must_fit)))
             inputs.append(source if type(source) is Layout else stored)
         plan = _Plan(plan_walk(body.function, inputs, targets), tuple(scalars), tuple(hazards))

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.dtypes import BOOL, FLOAT16, FLOAT64, FP8, Kind, computed_as, is_float, promote
+from nbkern.dtypes import BOOL, FLOAT16, FLOAT64, FP8, Kind, computed_as, is_float, promote, unsigned
 from nbkern.elementwise.engine import Body, Map
+from nbkern.intrinsics.contain import contained
 from nbkern.intrinsics.convert import decoder, encoder
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.scalar import as_operand, as_plain
@@ -27,9 +28,15 @@ def formula_body(
     decode, enter = across(tuple(map(decoder, stored))), across(tuple(map(as_operand, seen)))
     leave = across(tuple(as_plain(computed_as(dtype)) for dtype in results))
     encode, function = across(tuple(encoder(dtype, computed_as(dtype)) for dtype in results)), formula.device_function
-    if several:
-        return Body(device(lambda bits: encode(leave(function(*enter(decode(bits)))))), stored, tuple(results), True)
-    return Body(device(lambda bits: encode(leave((function(*enter(decode(bits))),)))), stored, tuple(results))
+    body = device(
+        (lambda bits: encode(leave(function(*enter(decode(bits))))))
+        if several
+        else (lambda bits: encode(leave((function(*enter(decode(bits))),))))
+    )
+    failed = tuple(
+        int(np.array(np.nan if is_float(each) else 0, each).view(unsigned(each.itemsize))) for each in results
+    )
+    return Body(contained(body, failed), stored, tuple(results), several)
 
 
 def refuse_fp8(name: str, parameters: Sequence[str], kinds: Sequence[Kind]) -> None:
@@ -38,9 +45,7 @@ def refuse_fp8(name: str, parameters: Sequence[str], kinds: Sequence[Kind]) -> N
             raise TypeError(f"{name}: {parameter} has type {kind}, which is for storage; cast it to a wider type first")
 
 
-def builtin(
-    name: str, function: Any, rule: Rule = promote, *, in_float64: Any = None, result: np.dtype | None = None
-) -> Map:
+def builtin(name: str, function: Any, rule: Rule = promote, *, in_float64: Any = None) -> Map:
     """`function` with all its inputs in one type. `in_float64` replaces a function that is tuned to float32."""
     parameters, formula = tuple(inspect.signature(function).parameters), cache(Formula)
 
@@ -48,9 +53,7 @@ def builtin(
         refuse_fp8(name, parameters, kinds)
         dtype = rule(kinds)
         chosen = in_float64 if in_float64 and dtype == FLOAT64 else function
-        return formula_body(
-            formula(chosen), kinds, [computed_as(dtype)] * len(kinds), [dtype if result is None else result]
-        )
+        return formula_body(formula(chosen), kinds, [computed_as(dtype)] * len(kinds), [dtype])
 
     return Map(name, parameters, specialize)
 

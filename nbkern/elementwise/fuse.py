@@ -60,7 +60,10 @@ class Fused:
         except TypeError:
             vars(self).pop("formula", None)  # so that defining a missing name mends it
             raise
-        return formula_body(self.formula, kinds, seen, [_result(kind, common) for kind in results], several)
+        body = formula_body(self.formula, kinds, seen, [_result(kind, common) for kind in results], several)
+        # Inside the kernel a Python integer adapts to any integer array that it meets, and would wrap around.
+        integers = [kind for kind in kinds if isinstance(kind, np.dtype) and kind.kind in "iu"]
+        return body._replace(integers_fit=min(integers, key=lambda dtype: np.iinfo(dtype).max, default=None))
 
     def __call__(self, *inputs: Any, out: Any = None, **named: Any) -> Any:
         if named or len(inputs) != len(self.parameters):

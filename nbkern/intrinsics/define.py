@@ -14,9 +14,13 @@ SIMULATED = bool(config.ENABLE_CUDASIM)
 if SIMULATED:
     # The simulator compiles nothing, so Numba's CPU target stands in when a user's function needs type checking.
     from numba import extending
+    from numba.core import ir as numba_ir
+    from numba.core import rewrites
     from numba.core.typing import templates
 else:
     from numba.cuda import extending
+    from numba.cuda.core import ir as numba_ir  # noqa: F401
+    from numba.cuda.core import rewrites  # noqa: F401
     from numba.cuda.typing import templates  # noqa: F401
 
     # numba-cuda 0.30 registers np.row_stack, which NumPy 2.5 removed; without this nothing compiles.

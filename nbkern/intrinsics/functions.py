@@ -13,18 +13,17 @@ from numba import types
 from nbkern.dtypes import FLOAT32, FLOAT64, INT64, INTEGERS, promote
 from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import SIMULATED, Emit, Function, numba_type, primitive
+from nbkern.intrinsics.element import Element, on_elements, twin_of
 from nbkern.intrinsics.scalar import (
     OPERATORS,
-    Element,
     Scalar,
     as_operand,
     call_plain,
     is_number,
     kind_of,
-    on_elements,
     plain,
+    require_literals_fit,
     resolve_like,
-    twin_of,
 )
 
 _NUMPY_NAMES = {
@@ -64,6 +63,7 @@ def _extreme(ufunc: np.ufunc, beats: Function) -> Function:
             return None
         dtype = promote(map(kind_of, given))
         pair = (dtype, dtype)
+        require_literals_fit(dtype, given)
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
             best, *others = (
@@ -78,7 +78,7 @@ def _extreme(ufunc: np.ufunc, beats: Function) -> Function:
 
         return Scalar(dtype) if any(isinstance(each, Scalar) for each in given) else numba_type(dtype), emit
 
-    return primitive(resolve, on_elements(lambda *given: reduce(ufunc, given)))
+    return primitive(resolve, on_elements(lambda *given: reduce(ufunc, given)), literals=True)
 
 
 def _conversion(choose: Function, twin: Function) -> Function:
@@ -121,7 +121,7 @@ IN_PYTHON: dict[Any, Function] = {
 
 
 @cache
-def replacements() -> dict[Any, Function]:
+def replacements() -> dict[Any, Any]:
     """What stands in for each library function inside an elementwise formula."""
     table: dict[Any, Function] = {ufunc: _like(ufunc, function) for ufunc, function in OPERATORS.items()}
     for name in (*_SHARED_NAMES.split(), *_NUMPY_NAMES):

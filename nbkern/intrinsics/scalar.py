@@ -1,7 +1,7 @@
 """A Numba type that does arithmetic as a NumPy 2 scalar does.
 
 Numba's own numbers widen: `float32 * 2` is float64. A `Scalar` keeps its type, and plain numbers adapt to it, as
-Python's do to NumPy's. Comparisons give plain bools. The twin is `Element`, around a NumPy scalar.
+Python's do to NumPy's. Comparisons give plain bools. The twin is `Element`.
 """
 
 import math
@@ -14,8 +14,26 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from nbkern.dtypes import BOOL, FLOAT16, INT64, Kind, computed_as, promote
-from nbkern.intrinsics.define import Emit, Function, Primitive, extending, numba_type, templates, typed
+from nbkern.dtypes import BOOL, FLOAT64, Kind, computed_as, promote
+from nbkern.intrinsics.define import SIMULATED, Emit, Function, Primitive, extending, numba_type, templates, typed
+from nbkern.intrinsics.element import Element, add_operator, as_literal
+from nbkern.intrinsics.exact import float_floor_divide, float_remainder, integer_power
+
+_LONGEST_PRODUCT = 8
+_COMPARISONS = {
+    np.less: "<",
+    np.less_equal: "<=",
+    np.greater: ">",
+    np.greater_equal: ">=",
+    np.equal: "==",
+    np.not_equal: "!=",
+}
+_IN_PYTHON: dict[tuple[np.ufunc, bool], Function] = {
+    (np.power, True): integer_power,
+    (np.remainder, False): float_remainder,
+    (np.floor_divide, False): float_floor_divide,
+}
+"""By ufunc, and whether it is on integers."""
 
 
 class Scalar(types.Type):
@@ -57,45 +75,13 @@ for _target in (types.Boolean, types.Integer, types.Float):
     extending.lower_cast(Scalar, _target)(_recast)
 
 
-class Element:
-    """A `Scalar` on the simulator. Its operators are added below."""
-
-    __slots__ = ("value",)
-    __array_ufunc__ = None
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __float__(self) -> float:
-        return float(self.value)
-
-    def __int__(self) -> int:
-        return int(self.value)
-
-    def __bool__(self) -> bool:
-        return bool(self.value)
-
-
-def on_elements(function: Function) -> Function:
-    """A NumPy function as a twin. A function of plain numbers gives a plain number."""
-
-    def twin(*given: Any) -> Any:
-        values = [each.value if type(each) is Element else each for each in given]
-        result = function(*values)
-        if result.dtype == FLOAT16:  # NumPy's choice for small integers
-            result = function(*map(np.float32, values))
-        return Element(result) if result.dtype != BOOL and Element in map(type, given) else result.item()
-
-    return twin
-
-
 @cache
 def as_plain(dtype: np.dtype) -> Primitive:
     """Any number as Numba's own `dtype`, converted as C does."""
 
     def twin(x: Any) -> Any:
         x = x.value if type(x) is Element else x
-        return np.int64(x).astype(dtype) if type(x) is int and dtype.kind in "iu" else dtype.type(x)
+        return np.int64(x).astype(dtype) if isinstance(x, int) and dtype.kind in "iu" else dtype.type(x)
 
     return typed(numba_type(dtype), (numba_type(dtype),), lambda context, builder, values: values[0], twin)
 
@@ -107,22 +93,13 @@ def as_operand(kind: Kind) -> Function:
     if isinstance(seen, Scalar):
         convert = as_plain(seen.element).twin
         return typed(seen, (seen,), lambda context, builder, values: values[0], lambda x: Element(convert(x)))
-    return typed(seen, (seen,), lambda context, builder, values: values[0], lambda x: x.item())
+    return typed(seen, (seen,), lambda context, builder, values: values[0], as_literal)
 
 
 def operand_type(kind: Kind) -> Any:
     if isinstance(kind, type):
         return numba_type(np.dtype(kind))
     return types.boolean if kind == BOOL else Scalar(kind)
-
-
-def _power(base: Any, exponent: Any) -> Any:
-    dtype = np.result_type(base, exponent)
-    return integer_power(dtype.type(base), dtype.type(exponent)) if dtype.kind in "iu" else np.power(base, exponent)
-
-
-def twin_of(ufunc: np.ufunc) -> Function:
-    return on_elements(_power if ufunc is np.power else ufunc)
 
 
 def call_plain(
@@ -137,16 +114,25 @@ def call_plain(
     return context.cast(builder, result, signature.return_type, plain(to))
 
 
-def integer_power(base: Any, exponent: Any) -> Any:
-    """NumPy raises for a negative exponent. A kernel cannot, so it gives the whole part of the true power."""
-    if exponent < 0:
-        return base if base == -1 and exponent & 1 else type(base)(abs(base) == 1)
-    result = type(base)(1)
-    while exponent:
-        if exponent & 1:
-            result = type(base)(result * base)
-        base, exponent = type(base)(base * base), type(exponent)(exponent >> 1)
-    return result
+def require_literals_fit(dtype: np.dtype, given: Sequence[Any]) -> None:
+    for each in given if dtype.kind in "iu" else ():
+        if (
+            isinstance(each, types.IntegerLiteral)
+            and not np.iinfo(dtype).min <= each.literal_value <= np.iinfo(dtype).max
+        ):
+            raise TypeError(f"the integer {each.literal_value} is out of range for {dtype}")
+
+
+def _compare_integers(symbol: str, given: Sequence[Any]) -> Emit:
+    """In a type wide enough for both, so that `uint8 < 300` and `uint64 > -1` are true."""
+
+    def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+        widen = (builder.sext if getattr(plain(each), "signed", False) else builder.zext for each in given)
+        return builder.icmp_signed(
+            symbol, *(how(value, ir.IntType(128)) for how, value in zip(widen, values, strict=True))
+        )
+
+    return emit
 
 
 def resolve_like(ufunc: np.ufunc, function: Function, given: Sequence[Any]) -> tuple[Any, Emit] | None:
@@ -157,25 +143,28 @@ def resolve_like(ufunc: np.ufunc, function: Function, given: Sequence[Any]) -> t
         *loop, produced = map(computed_as, ufunc.resolve_dtypes((*map(kind_of, given), None)))
     except TypeError:
         return None
-    literals = [each.literal_value for each in given if isinstance(each, types.IntegerLiteral)]
-    if loop[0].kind in "iu" and produced == BOOL:
-        if loop[0].itemsize < 8:
-            loop = [INT64] * len(loop)  # so that `uint8 < 300` is true
-    elif loop[0].kind in "iu" and any(not np.iinfo(loop[0]).min <= n <= np.iinfo(loop[0]).max for n in literals):
-        raise TypeError(f"the integer {max(literals, key=abs)} is out of range for {loop[0]}")
-    typed_operands = any(isinstance(each, Scalar) for each in given)
+    on_integers, typed_operands = loop[0].kind in "iu", any(isinstance(each, Scalar) for each in given)
+    if on_integers and ufunc in _COMPARISONS:
+        return types.boolean, _compare_integers(_COMPARISONS[ufunc], given)
+    require_literals_fit(loop[0], given)
+    exponent = getattr(given[1], "literal_value", -1) if ufunc is np.power else 0
+    if on_integers and not typed_operands and exponent < 0:  # Python's `2 ** -k` is a float, and k is not known yet
+        loop, produced = [FLOAT64, FLOAT64], FLOAT64
     result = Scalar(produced) if typed_operands and produced != BOOL else numba_type(produced)
-    small_power = ufunc is np.power and isinstance(given[1], types.IntegerLiteral) and 1 <= given[1].literal_value <= 8
+    # The simulator's compiler only finds types, and lacks fmod.
+    in_python = None if SIMULATED else _IN_PYTHON.get((ufunc, produced.kind in "iu"))
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
         operands = [_recast(context, builder, t, numba_type(d), v) for t, d, v in zip(given, loop, values, strict=True)]
-        if small_power:
+        if on_integers and ufunc in (np.floor, np.ceil, np.trunc):
+            return operands[0]
+        if 1 <= exponent <= _LONGEST_PRODUCT:
             power = operands[0]
-            for _ in range(given[1].literal_value - 1):
+            for _ in range(exponent - 1):
                 power = call_plain(context, builder, operator.mul, loop, [power, operands[0]], result)
             return power
-        if ufunc is np.power and produced.kind != "f":
-            return context.compile_internal(builder, integer_power, plain(result)(*map(numba_type, loop)), operands)
+        if in_python:
+            return context.compile_internal(builder, in_python, plain(result)(*map(numba_type, loop)), operands)
         return call_plain(context, builder, function, loop, operands, result)
 
     return result, emit
@@ -201,10 +190,6 @@ def _register(symbol: Function, ufunc: np.ufunc, function: Function) -> None:
         extending.lower_builtin(symbol, *pattern)(lower)
 
 
-def _swapped(function: Function) -> Function:
-    return lambda right, left: function(left, right)
-
-
 _ARITHMETIC = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide,
     "mod": np.remainder, "pow": np.power, "and_": np.bitwise_and, "or_": np.bitwise_or, "xor": np.bitwise_xor,
@@ -220,10 +205,9 @@ OPERATORS: dict[np.ufunc, Function] = {
 
 for _name, _ufunc in (_ARITHMETIC | _OTHERS).items():
     _register(getattr(operator, _name), _ufunc, OPERATORS[_ufunc])
-    setattr(Element, f"__{_name.rstrip('_')}__", twin_of(_ufunc))
+    add_operator(_name.rstrip("_"), _ufunc, reflected=_name in _ARITHMETIC)
     if _name in _ARITHMETIC:
-        setattr(Element, f"__r{_name.rstrip('_')}__", _swapped(twin_of(_ufunc)))
         _register(getattr(operator, "i" + _name.rstrip("_")), _ufunc, OPERATORS[_ufunc])
 _register(abs, np.absolute, abs)
-Element.__abs__ = twin_of(np.absolute)  # type: ignore[attr-defined]
+add_operator("abs", np.absolute, reflected=False)
 _register(bool, np.logical_not, bool)

@@ -14,7 +14,7 @@ from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.linalg.plan import Plan, plan
 from nbkern.memory.allocation import zeroed
 from nbkern.memory.array import Array, allocate, copy_into
-from nbkern.memory.layout import Layout, Shape, broadcasts_to, dense_layout, layout
+from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcasts_to, dense_layout, layout
 
 _BACKENDS = ("auto", "cublas", "nbkern", "tiled")
 _EPILOGUE = ("the product", "alpha", "beta", "out", "bias", "residual")
@@ -44,10 +44,9 @@ def _shapes(operation: str, a: Layout, b: Layout) -> _Shapes:
     b = layout((*b.shape, 1), (*b.strides, 0), b.dtype, b.phase) if restored[1] else b
     if a.shape[-1] != b.shape[-2]:
         raise ValueError(f"{got}; it takes equal inner lengths, not {a.shape[-1]} and {b.shape[-2]}")
-    try:
-        batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    except ValueError:
-        raise ValueError(f"{got}; it takes batch axes that broadcast together") from None
+    batch = broadcast_shape(a.shape[:-2], b.shape[:-2])
+    if batch is None:
+        raise ValueError(f"{got}; it takes batch axes that broadcast together")
     sides = (length for length, dropped in zip((a.shape[-2], b.shape[-1]), restored, strict=True) if not dropped)
     return _Shapes(a, b, (*batch, *sides), restored, dtype)
 
@@ -116,15 +115,10 @@ class _Recipe(NamedTuple):
 @lru_cache(maxsize=1024)
 def _recipe(
     operation: str, a: Layout, b: Layout, bias: Layout | None, residual: Layout | None, plain_alpha: bool,
-    activation: Any, out_dtype: Any, precision: str, backend: str,
+    activation: Any, out_dtype: Any, precision: str,
 ) -> _Recipe:  # fmt: skip
-    check_activation(operation, activation)
-    if precision not in ("float32", "tf32"):
-        raise ValueError(f"{operation}: precision is {precision!r}; it takes 'float32' or 'tf32'")
-    if backend not in _BACKENDS:
-        raise ValueError(f"{operation}: backend is {backend!r}; it takes {', '.join(map(repr, _BACKENDS))}")
     shapes = _shapes(operation, a, b)
-    dtype = shapes.dtype if out_dtype is None else as_dtype(f"{operation}: out_dtype", out_dtype)
+    dtype = shapes.dtype if out_dtype is None else out_dtype
     if dtype not in FLOATS:
         raise TypeError(f"{operation}: out_dtype is {dtype}; it takes {', '.join(map(str, FLOATS))}")
     for name, side in ("bias", bias), ("residual", residual):
@@ -153,12 +147,19 @@ def _product(
     precision: str, backend: str, out: Any,
 ) -> Any:  # fmt: skip
     operation = call.operation
+    if activation is not None:
+        check_activation(operation, activation)
+    if precision not in ("float32", "tf32"):
+        raise ValueError(f"{operation}: precision is {precision!r}; it takes 'float32' or 'tf32'")
+    if backend not in _BACKENDS:
+        raise ValueError(f"{operation}: backend is {backend!r}; it takes {', '.join(map(repr, _BACKENDS))}")
+    out_dtype = None if out_dtype is None else as_dtype(f"{operation}: out_dtype", out_dtype)
     bias = None if bias is None else call.input("bias", bias)
     residual = None if residual is None else call.input("residual", residual)
     alpha, beta = _scale(call, "alpha", alpha), float(_scale(call, "beta", beta))
     shapes, fresh, operands, tf32, fused = _recipe(
         operation, a.layout, b.layout, getattr(bias, "layout", None), getattr(residual, "layout", None),
-        type(alpha) is float, activation, out_dtype, precision, backend,
+        type(alpha) is float, activation, out_dtype, precision,
     )  # fmt: skip
     if out is not None:
         target, sides = call.target(out), [each for each in (bias, residual, alpha) if type(each) is Array]

@@ -24,7 +24,7 @@ class Array:
     """A strided array on the GPU. Make one with `to_device`, `empty`, `zeros` or `asarray`."""
 
     __slots__ = ("__weakref__", "address", "layout", "owner", "readonly")
-    __array_priority__ = 100  # `numpy_array + array` comes here
+    __array_priority__ = -1  # above a NumPy scalar's and below an array's: `host += array` stays NumPy's own
     __hash__ = None  # type: ignore[assignment]
 
     # These need later layers; nbkern.methods supplies them.

@@ -1,5 +1,6 @@
 """How an array's elements lie in memory."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -86,9 +87,14 @@ def broadcast_strides(source: Layout, shape: Shape) -> Shape:
     return (0,) * (len(shape) - len(own)) + own
 
 
+def broadcast_shape(*shapes: Shape) -> Shape | None:
+    """None if they do not broadcast together. NumPy's own stops at 32 axes."""
+    lengths = [set(each) - {1} or {1} for each in itertools.zip_longest(*map(reversed, shapes), fillvalue=1)]
+    return None if any(len(each) > 1 for each in lengths) else tuple(each.pop() for each in reversed(lengths))
+
+
 def broadcasts_to(source: Shape, target: Shape) -> bool:
-    pairs = zip(reversed(source), reversed(target), strict=False)
-    return len(source) <= len(target) and all(length in (1, wanted) for length, wanted in pairs)
+    return broadcast_shape(source, target) == target
 
 
 def channels_last_order(subject: str, shape: Shape) -> Shape:

@@ -84,14 +84,25 @@ class _Walk:
             self.visit(value._defn)
         elif isinstance(value, FunctionType) and not is_library(value.__module__):
             self.function(value)
-        elif isinstance(value, FunctionType | BuiltinFunctionType | np.ufunc | type):
+        elif isinstance(value, enum.EnumType):
+            self.visit(list(value))
+        elif isinstance(value, FunctionType | BuiltinFunctionType | np.ufunc) or (
+            isinstance(value, type) and is_library(value.__module__)
+        ):
             self.note(getattr(value, "__module__", None), value.__name__)
         else:
             self.note(uuid.uuid4())  # what cannot be compared must never match
 
     def function(self, function: FunctionType) -> None:
         names = tuple(names_in(function.__code__))
-        self.visit([function.__defaults__, [cell.cell_contents for cell in function.__closure__ or ()]], names)
+        self.visit(
+            [
+                function.__defaults__,
+                sorted((function.__kwdefaults__ or {}).items()),
+                [cell.cell_contents for cell in function.__closure__ or ()],
+            ],
+            names,
+        )
         if function.__module__.startswith("nbkern.") and function.__globals__.get("__spec__"):
             self.note(function.__module__, function.__qualname__, function.__code__.co_firstlineno)
             self.visit(function.__code__)  # its globals are fixed by the source, which is already counted

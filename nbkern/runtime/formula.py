@@ -4,11 +4,12 @@ import builtins
 import dis
 import json
 import linecache
+import operator
 import os
 import re
 import traceback
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -19,12 +20,44 @@ from numba import types
 from nbkern.dtypes import Kind
 from nbkern.errors import CudaError
 from nbkern.intrinsics.architecture import OLDEST
-from nbkern.intrinsics.define import SIMULATED, Function, device
+from nbkern.intrinsics.define import SIMULATED, Function, device, numba_ir, rewrites
 from nbkern.intrinsics.functions import IN_PYTHON, replacements
 from nbkern.intrinsics.scalar import is_number, kind_of, operand_type
 from nbkern.runtime.cache import cached
 from nbkern.runtime.compiler import compiling_for
 from nbkern.runtime.fingerprint import fingerprint, is_library, names_in
+
+_MARK = "__nbkern_formula__"
+_REPLACED: dict[Any, np.ufunc] = {
+    operator.pow: np.power,
+    operator.mod: np.remainder,
+    operator.floordiv: np.floor_divide,
+}
+
+
+@rewrites.register_rewrite("before-inference")
+class _ReplaceOperators(rewrites.Rewrite):
+    """In formulas alone, gives plain numbers the operators of `Scalar` where Numba's are wrong, as for `2 ** -k`."""
+
+    def match(self, function: Any, block: Any, *types: Any) -> bool:
+        self.block = block
+        statements = block.find_insts(numba_ir.Assign) if _MARK in function.func_id.func.__globals__ else ()
+        self.found = [each for each in statements if self._ufunc(each.value)]
+        return bool(self.found)
+
+    @staticmethod
+    def _ufunc(value: Any) -> np.ufunc | None:
+        kind = getattr(value, "op", None)
+        return _REPLACED.get(value.fn if kind == "binop" else value.immutable_fn if kind == "inplace_binop" else None)
+
+    def apply(self) -> Any:
+        for statement in self.found:
+            value, at = statement.value, statement.loc
+            callee = self.block.scope.redefine("$operator", at)
+            function = numba_ir.Global("operator", replacements()[self._ufunc(value)].compiled, at)
+            self.block.body.insert(self.block.body.index(statement), numba_ir.Assign(function, callee, at))
+            statement.value = numba_ir.Expr.call(callee, (value.lhs, value.rhs), (), at)
+        return self.block
 
 
 class _Rebinder:
@@ -37,10 +70,10 @@ class _Rebinder:
     def function(self, original: FunctionType) -> Function:
         if original not in self.copies:
             names = tuple(names_in(original.__code__))
-            # The builtins come along because Python looks a name up there when the globals lack it.
-            scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula"}
+            scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula", _MARK: True}
             cells = tuple(CellType() for _ in original.__closure__ or ())
             copy = FunctionType(original.__code__, scope, original.__name__, original.__defaults__, cells)
+            copy.__kwdefaults__ = original.__kwdefaults__
             self.copies[original] = numba.njit(error_model="numpy")(copy) if self.for_cpu else device(copy)
             visible = vars(builtins) | original.__globals__
             scope.update({name: self.value(visible[name], names) for name in names if name in visible})
@@ -84,7 +117,18 @@ class Formula:
         self.device_function = rebinder.function(function)
         self._codes = [each.__code__ for each in rebinder.copies if each not in IN_PYTHON.values()]
         self._code = function.__code__
+        for step, place in self._steps():
+            if step.opname == "RAISE_VARARGS":
+                raise TypeError(self._failure("a kernel cannot raise or assert", place))
         self._typed = _Rebinder(for_cpu=True).function(function) if SIMULATED else self.device_function
+
+    def _steps(self) -> Iterator[tuple[dis.Instruction, tuple[str, int]]]:
+        for code in self._codes:
+            for step in dis.get_instructions(code):
+                yield step, (code.co_filename, getattr(step.positions, "lineno", None) or code.co_firstlineno)
+
+    def _failure(self, reason: str, place: tuple[str, int]) -> str:
+        return f"{self.name}: the fuse function cannot be compiled: {reason[:200]}\n{_quote(*place)}"
 
     def _infer(self, arguments: tuple[Any, ...]) -> bytes:
         try:
@@ -130,12 +174,11 @@ class Formula:
         at = (frame.f_locals.get("loc") for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))))
         places += [(loc.filename, loc.line) for loc in at if hasattr(loc, "filename") and loc]
         if undefined := re.search(r"name '(\w+)' is not defined", report):
-            uses = ((code, step) for code in self._codes for step in dis.get_instructions(code) if step.positions)
-            places = [(code.co_filename, step.positions[0]) for code, step in uses if step.argval == undefined[1]]  # type: ignore[index]
+            places = [place for step, place in self._steps() if step.argval == undefined[1]]
         known = {os.path.abspath(code.co_filename): code.co_filename for code in self._codes}
         ours = ((known[os.path.abspath(file)], int(line)) for file, line in places if os.path.abspath(file) in known)
         place = next(ours, (self._code.co_filename, self._code.co_firstlineno))
-        return f"{self.name}: the fuse function cannot be compiled: {reason[:200]}\n{_quote(*place)}"
+        return self._failure(reason, place)
 
 
 def _quote(file: str, line: int) -> str:
