@@ -12,7 +12,7 @@ from support import bits
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
-from nbkern.memory import host_pool
+from nbkern.memory import device_pool, host_pool
 from nbkern.memory.layout import layout
 from nbkern.methods import load_array
 
@@ -197,6 +197,20 @@ def test_new_arrays():
     ):
         with pytest.raises(exception, match="empty: "):
             nk.empty(*arguments)
+
+
+def test_dropped_blocks_are_reused_and_few_are_held_back():
+    nk.empty_cache()
+    address = nk.empty(1234).address
+    first, second = nk.empty(1234), nk.empty(1234)
+    assert first.address == address != second.address
+    for size in range(1, 300):
+        batch = [nk.empty(size) for _ in range(1 + size % 12)]
+        assert len({each.address for each in batch}) == len(batch)
+    assert len(device_pool._spares) <= device_pool.MOST_SPARE_SIZES + 2
+    assert max(map(len, device_pool._spares.values())) <= device_pool.MOST_SPARES_OF_A_SIZE
+    nk.empty_cache()
+    assert not device_pool._spares
 
 
 def test_running_out_of_memory_is_not_the_end():

@@ -213,7 +213,13 @@ def asserts(x):
     return x
 
 
+def calls_an_operation(x):
+    y = x + 1
+    return nk.gelu(y)
+
+
 BROKEN = [
+    (calls_an_operation, "return nk.gelu(y)"),
     (asserts, "assert x > 0"),
     (uses_a_string, 'return y + "one"'),
     (uses_a_missing_name, "return x * undefined"),

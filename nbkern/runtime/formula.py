@@ -4,9 +4,9 @@ import builtins
 import dis
 import json
 import linecache
-import operator
 import os
 import re
+import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -20,44 +20,13 @@ from numba import types
 from nbkern.dtypes import Kind
 from nbkern.errors import CudaError
 from nbkern.intrinsics.architecture import OLDEST
-from nbkern.intrinsics.define import SIMULATED, Function, device, numba_ir, rewrites
+from nbkern.intrinsics.define import SIMULATED, Function, device
 from nbkern.intrinsics.functions import IN_PYTHON, replacements
 from nbkern.intrinsics.scalar import is_number, kind_of, operand_type
 from nbkern.runtime.cache import cached
 from nbkern.runtime.compiler import compiling_for
 from nbkern.runtime.fingerprint import fingerprint, is_library, names_in
-
-_MARK = "__nbkern_formula__"
-_REPLACED: dict[Any, np.ufunc] = {
-    operator.pow: np.power,
-    operator.mod: np.remainder,
-    operator.floordiv: np.floor_divide,
-}
-
-
-@rewrites.register_rewrite("before-inference")
-class _ReplaceOperators(rewrites.Rewrite):
-    """In formulas alone, gives plain numbers the operators of `Scalar` where Numba's are wrong, as for `2 ** -k`."""
-
-    def match(self, function: Any, block: Any, *types: Any) -> bool:
-        self.block = block
-        statements = block.find_insts(numba_ir.Assign) if _MARK in function.func_id.func.__globals__ else ()
-        self.found = [each for each in statements if self._ufunc(each.value)]
-        return bool(self.found)
-
-    @staticmethod
-    def _ufunc(value: Any) -> np.ufunc | None:
-        kind = getattr(value, "op", None)
-        return _REPLACED.get(value.fn if kind == "binop" else value.immutable_fn if kind == "inplace_binop" else None)
-
-    def apply(self) -> Any:
-        for statement in self.found:
-            value, at = statement.value, statement.loc
-            callee = self.block.scope.redefine("$operator", at)
-            function = numba_ir.Global("operator", replacements()[self._ufunc(value)].compiled, at)
-            self.block.body.insert(self.block.body.index(statement), numba_ir.Assign(function, callee, at))
-            statement.value = numba_ir.Expr.call(callee, (value.lhs, value.rhs), (), at)
-        return self.block
+from nbkern.runtime.rewrite import MARK
 
 
 class _Rebinder:
@@ -70,7 +39,7 @@ class _Rebinder:
     def function(self, original: FunctionType) -> Function:
         if original not in self.copies:
             names = tuple(names_in(original.__code__))
-            scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula", _MARK: True}
+            scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula", MARK: True}
             cells = tuple(CellType() for _ in original.__closure__ or ())
             copy = FunctionType(original.__code__, scope, original.__name__, original.__defaults__, cells)
             copy.__kwdefaults__ = original.__kwdefaults__
@@ -94,6 +63,8 @@ class _Rebinder:
         if hasattr(value, "twin"):
             return value.compiled if self.for_cpu else value
         source = getattr(value, "py_func", value)
+        if vars(sys.modules["nbkern"]).get(getattr(source, "__name__", "")) is source:
+            return value  # an operation on arrays: left for Numba to refuse, at the user's line
         return (
             self.function(source) if isinstance(source, FunctionType) and not is_library(source.__module__) else value
         )
