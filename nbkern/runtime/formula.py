@@ -138,6 +138,8 @@ class Formula:
         reason = lines[0] if lines else type(error).__name__
         if refused := re.search(r"TypeError: (the integer .*)", report):
             reason = refused[1]
+        elif unknown := re.search(r"Unknown attribute '(\w+)' of type Module\(<module '_([\w.]+)'", report):
+            reason = f"{unknown[2]}.{unknown[1]} is not available in a kernel"
         elif missing := re.search(r">>> (\w+)\((.*)\)", report):
             reason = f"{'the call' if missing[1] == 'definition' else missing[1]} does not take ({missing[2]})"
         places = re.findall(r'File "(.+?)", line (\d+)', report) + re.findall(r" at (\S+) \((\d+)\)", report)
