@@ -9,23 +9,19 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.dtypes import unsigned
-from nbkern.intrinsics.define import Function, Primitive, numba_type, typed
+from nbkern.intrinsics.define import Function, Primitive, converting, numba_type, typed
 from nbkern.intrinsics.packs import bits_type
-
-
-def _same(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-    return values[0]
 
 
 @cache
 def low_bits(itemsize: int) -> Function:
     """The low bytes of an integer, unsigned. It also undoes Numba's widening, so that arithmetic stays 32-bit."""
     mask = (1 << 8 * itemsize) - 1
-    return typed(bits_type(itemsize), (bits_type(itemsize),), _same, lambda value: int(value) & mask)
+    return converting(bits_type(itemsize), lambda value: int(value) & mask)
 
 
 u32 = low_bits(4)
-i32 = typed(types.int32, (types.int32,), _same, lambda value: (int(value) + 2**31) % 2**32 - 2**31)
+i32 = converting(types.int32, lambda value: (int(value) + 2**31) % 2**32 - 2**31)
 
 
 @cache

@@ -95,6 +95,11 @@ def typed(result: Any, parameters: Sequence[Any], emit: Emit, twin: Function) ->
     return primitive(resolve, twin)
 
 
+def converting(to: Any, twin: Function) -> Primitive:
+    """A primitive that only converts its argument to the type `to`."""
+    return typed(to, (to,), lambda context, builder, values: values[0], twin)
+
+
 def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -> Primitive:
     """A PTX snippet with no side effects. Its result is $0 and its arguments follow."""
     constraints = ",".join(["=" + _CONSTRAINTS[result.name], *(_CONSTRAINTS[each.name] for each in parameters)])

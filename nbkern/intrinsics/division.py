@@ -8,7 +8,6 @@ from numba import types
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import device, ptx
 
-INDEX_LIMIT = 1 << 31
 DIVISOR = types.UniTuple(types.uint32, 3)
 
 

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.dtypes import BOOL, FLOAT64, Kind, computed_as, promote
-from nbkern.intrinsics.define import SIMULATED, Emit, Function, Primitive, extending, numba_type, templates, typed
+from nbkern.intrinsics.define import SIMULATED, Emit, Function, Primitive, converting, extending, numba_type, templates
 from nbkern.intrinsics.element import Element, add_operator, as_literal
 from nbkern.intrinsics.exact import float_floor_divide, float_remainder, integer_power
 
@@ -83,7 +83,7 @@ def as_plain(dtype: np.dtype) -> Primitive:
         x = x.value if type(x) is Element else x
         return np.int64(x).astype(dtype) if isinstance(x, int) and dtype.kind in "iu" else dtype.type(x)
 
-    return typed(numba_type(dtype), (numba_type(dtype),), lambda context, builder, values: values[0], twin)
+    return converting(numba_type(dtype), twin)
 
 
 @cache
@@ -92,8 +92,8 @@ def as_operand(kind: Kind) -> Function:
     seen = operand_type(kind)
     if isinstance(seen, Scalar):
         convert = as_plain(seen.element).twin
-        return typed(seen, (seen,), lambda context, builder, values: values[0], lambda x: Element(convert(x)))
-    return typed(seen, (seen,), lambda context, builder, values: values[0], as_literal)
+        return converting(seen, lambda x: Element(convert(x)))
+    return converting(seen, as_literal)
 
 
 def operand_type(kind: Kind) -> Any:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
+from nbkern.dispatch.scalars import word_maker
 from nbkern.dtypes import computed_as
 from nbkern.intrinsics.bits import from_bits, u32
 from nbkern.intrinsics.convert import decoder, encoder
@@ -40,12 +41,8 @@ def plan(problem: Problem) -> Gemm:
         divisor(down),
         problem.relu,
     )
-    scale = computed_as(problem.a.dtype).type
-
-    def word(value: float) -> int:
-        with np.errstate(over="ignore"):
-            return int.from_bytes(scale(value).tobytes(), "little", signed=True)
-
+    summed = computed_as(problem.a.dtype)
+    word = word_maker("alpha or beta", float, summed, summed)
     return lambda a, b, c, bias, alpha, beta: launch(a, b, c, bias, word(alpha), word(beta))
 
 

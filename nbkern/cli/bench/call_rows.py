@@ -8,7 +8,7 @@ from typing import Any
 from numba import cuda
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, installed, library, on, random_array
+from nbkern.cli.bench.case import Case, Contender, Row, installed, library, random_array
 from nbkern.cli.bench.memory_rows import from_host
 from nbkern.reference import operations as reference
 
@@ -27,7 +27,8 @@ def _own(ours: Callable[..., Any], theirs: Callable[..., Any], exact: Callable[.
 
 def _direct(name: str, theirs: Callable[..., Any], arrays: list[nk.Array]) -> Contender:
     """With no wrapper around the peer's call that ours does not have."""
-    return Contender(theirs(library(name)), on(name, theirs, [arrays])().arguments)
+    module = library(name)
+    return Contender(theirs(module), [[module.from_dlpack(each) for each in arrays]])
 
 
 @cuda.jit
