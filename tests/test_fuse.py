@@ -17,8 +17,8 @@ settings = ModuleType("settings")
 settings.offset = 3
 
 
-def helper(x):
-    return math.exp(-x * x) * SCALE
+def helper(x, *, width=2.0):
+    return math.exp(-x * x / width) * SCALE
 
 
 @cuda.jit(device=True)
@@ -50,7 +50,7 @@ def sum_of_powers():
 FORMULAS = {
     "literals": lambda x: 0.5 * x * (1 + erf(x / math.sqrt(2))) + 1 / (x * x + 2) - x**3 + 2**x,
     "branches": lambda x: 0 if x < -1 else 1.5 if x > 1 else x,
-    "helpers": lambda x: helper(x) + helper(x / 2),
+    "helpers": lambda x: helper(x) + helper(x / 2, width=3),
     "loops": looping,
     "module": lambda x: x + settings.offset,
     "builtins": lambda x: max(x, 0, -x / 2) + min(abs(x), 1) + float(x) + pow(x, 2) + round(x),

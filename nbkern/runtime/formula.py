@@ -10,7 +10,7 @@ import sys
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
-from types import CellType, FunctionType, ModuleType
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numba
@@ -29,6 +29,15 @@ from nbkern.runtime.fingerprint import fingerprint, is_library, names_in
 from nbkern.runtime.rewrite import MARK
 
 
+def _with_positional_defaults(function: FunctionType) -> tuple[CodeType, tuple[Any, ...] | None]:
+    """numba-cuda cannot fill in keyword-only defaults, so those parameters become ordinary ones."""
+    code, named = function.__code__, function.__kwdefaults__
+    if not named or len(named) < code.co_kwonlyargcount:
+        return code, function.__defaults__
+    ordinary = code.replace(co_argcount=code.co_argcount + len(named), co_kwonlyargcount=0)
+    return ordinary, (*(function.__defaults__ or ()), *named.values())
+
+
 class _Rebinder:
     """Copies a function and the helpers it calls, with `math` and the like replaced and all globals frozen."""
 
@@ -41,8 +50,8 @@ class _Rebinder:
             names = tuple(names_in(original.__code__))
             scope = {"__builtins__": builtins, "__name__": original.__module__ or "formula", MARK: True}
             cells = tuple(CellType() for _ in original.__closure__ or ())
-            copy = FunctionType(original.__code__, scope, original.__name__, original.__defaults__, cells)
-            copy.__kwdefaults__ = original.__kwdefaults__
+            code, defaults = _with_positional_defaults(original)
+            copy = FunctionType(code, scope, original.__name__, defaults, cells)
             self.copies[original] = numba.njit(error_model="numpy")(copy) if self.for_cpu else device(copy)
             visible = vars(builtins) | original.__globals__
             scope.update({name: self.value(visible[name], names) for name in names if name in visible})
