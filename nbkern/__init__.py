@@ -7,18 +7,22 @@ from nbkern.elementwise.arithmetic import add, axpy, divide, exp, log, multiply,
 from nbkern.elementwise.cast import cast
 from nbkern.elementwise.copy import concatenate, copy, to_device, to_host
 from nbkern.elementwise.fuse import fuse
+from nbkern.elementwise.prefetch import prefetch
 from nbkern.errors import CudaError, NoDeviceError, OutOfMemoryError
 from nbkern.linalg.matmul import linear, matmul
-from nbkern.memory.allocation import empty, empty_cache, pinned_empty, zeros
+from nbkern.memory.allocation import empty, empty_cache, pinned_empty, synchronize, zeros
 from nbkern.memory.array import Array
 from nbkern.memory.interchange import asarray
-from nbkern.runtime.context import DeviceInfo, device_info, is_available, synchronize
+from nbkern.runtime.context import DeviceInfo, device_info, is_available
+from nbkern.runtime.graph import Graph
+from nbkern.runtime.scopes import current_stream, device, stream
 
 _methods.bind()
 
 __all__ = [
-    "Array", "CudaError", "DeviceInfo", "NoDeviceError", "OutOfMemoryError", "__version__", "add", "asarray", "axpy",
-    "bias_add", "cast", "concatenate", "copy", "device_info", "divide", "empty", "empty_cache", "exp", "fuse", "gelu",
-    "is_available", "linear", "log", "matmul", "multiply", "pinned_empty", "power", "relu", "relu_grad", "sigmoid",
-    "silu", "sqrt", "subtract", "synchronize", "to_device", "to_host", "zeros",
+    "Array", "CudaError", "DeviceInfo", "Graph", "NoDeviceError", "OutOfMemoryError", "__version__", "add", "asarray",
+    "axpy", "bias_add", "cast", "concatenate", "copy", "current_stream", "device", "device_info", "divide", "empty",
+    "empty_cache", "exp", "fuse", "gelu", "is_available", "linear", "log", "matmul", "multiply", "pinned_empty",
+    "power", "prefetch", "relu", "relu_grad", "sigmoid", "silu", "sqrt", "stream", "subtract", "synchronize",
+    "to_device", "to_host", "zeros",
 ]  # fmt: skip

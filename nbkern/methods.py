@@ -14,7 +14,8 @@ from nbkern.elementwise.cast import cast, caster
 from nbkern.elementwise.copy import copy, to_device, to_host
 from nbkern.elementwise.formulas import builtin, not_bool
 from nbkern.linalg.matmul import matmul
-from nbkern.memory.array import Array, packed
+from nbkern.memory.array import Array, duplicate
+from nbkern.memory.export import at_home
 
 PICKLE_FORMAT = 1
 
@@ -35,10 +36,15 @@ def _assign(target: Array, value: Any) -> None:
         return  # the last step of `a[key] += b`
     call = Call("Array assignment")
     if as_scalar(value) is None:
-        value = call.input("the value", value)
+        value = call.array("the value", value)
         while value.ndim > target.ndim and value.shape[0] == 1:
-            value = value[0]
+            value = value[0, ...]
     caster(call.operation, target.dtype).finish(call, (value,), target)
+
+
+def _copy_to_host(array: Array, out: Any = None) -> Any:
+    with at_home(array.owner):
+        return to_host(array, out=out)
 
 
 def _reduce(array: Array) -> tuple[Any, ...]:
@@ -48,7 +54,7 @@ def _reduce(array: Array) -> tuple[Any, ...]:
         PICKLE_FORMAT,
         array.dtype.name,
         order,
-        to_host(array.transpose(order)).view(unsigned(array.itemsize)),
+        _copy_to_host(array.transpose(order)).view(unsigned(array.itemsize)),
     )
 
 
@@ -85,12 +91,12 @@ def bind() -> None:
         "__neg__": lambda self: _negative.apply((self,), None),
         "__abs__": lambda self: _absolute.apply((self,), None),
         "__reduce__": _reduce,
-        "__copy__": lambda self: packed(self),
-        "__deepcopy__": lambda self, memo: packed(self),
+        "__copy__": lambda self: duplicate(self),
+        "__deepcopy__": lambda self, memo: duplicate(self),
         "_assign": _assign,
         "astype": lambda self, dtype: cast(self, dtype),
         "copy": lambda self: copy(self),
-        "copy_to_host": lambda self, out=None: to_host(self, out=out),
+        "copy_to_host": _copy_to_host,
     }
     for name, method in others.items():
         setattr(Array, name, method)

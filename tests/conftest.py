@@ -22,7 +22,16 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU")
     config.addinivalue_line("markers", "huge: takes many gigabytes on a real GPU")
+    config.addinivalue_line("markers", "alone: fills a real GPU, so no other test may be running")
     config.addinivalue_line("markers", "spawns: starts Python processes of its own")
+
+
+@pytest.fixture
+def stall(monkeypatch):
+    """A function that holds the current stream back, so that work which fails to wait for it overtakes it."""
+    import stalling
+
+    yield from stalling.on_simulator(monkeypatch) if SIMULATED else stalling.on_gpu()
 
 
 def pytest_report_header():
@@ -30,5 +39,7 @@ def pytest_report_header():
 
 
 def pytest_runtest_setup(item):
-    if SIMULATED and (item.get_closest_marker("gpu") or item.get_closest_marker("huge")):
+    if SIMULATED and any(map(item.get_closest_marker, ("gpu", "huge", "alone"))):
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the GPU to itself: scripts/test -n0 -m alone")

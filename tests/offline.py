@@ -4,7 +4,7 @@ import sys
 
 from nbkern.linalg import cublas
 from nbkern.runtime.kernel import Kernel
-from nbkern.runtime.simulator import SimulatedDriver
+from nbkern.runtime.simulated_driver import SimulatedDriver
 
 
 def collect_kernels():

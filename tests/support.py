@@ -1,5 +1,7 @@
 """Arrays in awkward places, and other things that several test files use."""
 
+import functools
+import inspect
 import os
 import subprocess
 import sys
@@ -77,3 +79,25 @@ def run_python(*arguments, code=None, expect=0, **environment):
     done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
     assert done.returncode == expect, done.stdout + done.stderr
     return done
+
+
+def filled(value, size=64):
+    return nk.to_device(np.full(size, value, "f4"))
+
+
+def holds_only(array, value):
+    return bool((nk.to_host(array) == value).all())
+
+
+def races(scenario):
+    """Runs a test with the values 1 to 3. The first run loads kernels, and that waits for the GPU and hides a race."""
+
+    def test(**fixtures):
+        for value in 1, 2, 3:
+            nk.synchronize()
+            scenario(value=value, **fixtures)
+
+    signature = inspect.signature(scenario)
+    functools.update_wrapper(test, scenario)
+    test.__signature__ = signature.replace(parameters=[p for p in signature.parameters.values() if p.name != "value"])
+    return test

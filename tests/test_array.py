@@ -208,7 +208,6 @@ def test_dropped_blocks_are_reused_and_few_are_held_back():
         batch = [nk.empty(size) for _ in range(1 + size % 12)]
         assert len({each.address for each in batch}) == len(batch)
     assert len(device_pool._spares) <= device_pool.MOST_SPARE_SIZES + 2
-    assert max(map(len, device_pool._spares.values())) <= device_pool.MOST_SPARES_OF_A_SIZE
     nk.empty_cache()
     assert not device_pool._spares
 

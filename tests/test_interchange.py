@@ -1,16 +1,21 @@
 """Other libraries' arrays, in and out."""
 
+import contextlib
 import gc
+import threading
 import weakref
 
 import numpy as np
 import pytest
 from conftest import SIMULATED
 from numba import cuda
+from support import filled, holds_only, races
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.memory import dlpack
+from nbkern.runtime import holds
+from nbkern.runtime.driver import cu
 
 VALUES = np.arange(24, dtype="f4").reshape(4, 6)
 
@@ -132,14 +137,119 @@ def test_cupy_and_numba_read_an_array():
     assert nk.asarray(cupy.asarray(VALUES.astype(BY_NAME["bfloat16"]))).dtype.name == "bfloat16"
 
 
-@pytest.mark.gpu
-def test_torch_work_on_a_side_stream_is_waited_for():
-    torch = pytest.importorskip("torch")
-    x, out = torch.zeros(2, 1000, device="cuda")
-    for value in 1, 2, 3:
-        torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            torch.cuda._sleep(20_000_000)
-            x.fill_(value)
-            nk.add(x, 1, out=out)
-            assert out.sum().item() == 1000 * (value + 1)
+def flags_and_version(capsule):
+    managed = dlpack._open(capsule)[1]
+    return managed and (managed.flags, managed.major, managed.minor)
+
+
+def test_dlpack_versions_and_flags():
+    x = nk.to_device(VALUES)
+    readonly = nk.asarray(OnlyInterface(x, data=(x.address, True)))
+    assert [flags_and_version(x.__dlpack__(max_version=each)) for each in (None, (0, 8))] == [None, None]
+    assert flags_and_version(x.__dlpack__(max_version=(2, 0))) == (0, 1, 1)
+    assert flags_and_version(readonly.__dlpack__(max_version=(1, 0))) == (1, 1, 1)
+    assert flags_and_version(readonly.__dlpack__(max_version=(1, 0), copy=True)) == (2, 1, 1)
+    assert readonly[1:].__cuda_array_interface__["data"][1]
+    with pytest.raises(BufferError):
+        readonly.__dlpack__()
+    with pytest.raises(BufferError, match="cannot be shared with device"):
+        x.__dlpack__(dl_device=(dlpack.CUDA, 5))
+    with pytest.raises(ValueError, match="stream is -2"):
+        x.__dlpack__(stream=-2)
+
+
+def test_the_interface_names_the_current_stream():
+    x = nk.zeros(3)
+    assert x.__cuda_array_interface__["stream"] == 1
+    with nk.stream() as s:
+        assert x.__cuda_array_interface__["stream"] == int(s.handle)
+
+
+@pytest.mark.parametrize("stream", ["none", "legacy", "other"])
+@races
+def test_a_dlpack_consumer_waits_and_is_waited_for(stall, stream, value):
+    x, other = filled(0), nk.stream()
+    with nk.stream():
+        stall()
+        x += value
+    with other as s:
+        pass
+    capsule = x.__dlpack__(stream={"none": None, "legacy": 1, "other": int(s.handle)}[stream])
+    # The consumer's view, of which nbkern knows nothing.
+    unknown = nk.Array(x.address, x.layout, nk.empty(0).owner)
+    with other if stream == "other" else contextlib.nullcontext():
+        first = unknown + 0
+        stall()
+        second = unknown + 0
+    del capsule
+    with nk.stream():
+        x[...] = -1
+        assert holds_only(x, -1)
+    assert holds_only(first, value) and holds_only(second, value)
+
+
+@pytest.mark.parametrize("export", [lambda x: x.__dlpack__(stream=-1), lambda x: x.__cuda_array_interface__])
+@races
+def test_exported_memory_is_not_reused_while_any_stream_needs_it(stall, export, value):
+    x = filled(value)
+    export(x)
+    nk.synchronize()
+    with nk.stream():
+        stall()
+        seen = nk.Array(x.address, x.layout, nk.empty(0).owner) + 0
+    del x
+    others = [nk.zeros(size) for size in (64, 63, 64)]
+    assert holds_only(seen, value) and holds_only(others[0], 0)
+
+
+class Foreign:
+    """Another library's array, over memory of nbkern's that nbkern does not know it by."""
+
+    def __init__(self, array, stream):
+        self.array = array
+        self.__cuda_array_interface__ = {
+            "shape": array.shape, "typestr": "<f4", "data": (array.address, False), "stream": stream, "version": 3,
+        }  # fmt: skip
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, nk.asarray], ids=["direct", "asarray"])
+@races
+def test_the_stream_that_an_interface_names_is_ordered_both_ways(stall, wrap, value):
+    x, out, theirs = filled(0), filled(0), nk.stream()
+    with theirs as s:
+        given, target = (wrap(Foreign(each, int(s.handle))) for each in (x, out))
+        stall()
+        x += value
+    with nk.stream():
+        nk.add(given, 1, out=target)
+    with theirs:
+        assert holds_only(out, value + 1)
+    with nk.stream():
+        stall()
+        nk.add(given, 2, out=target)
+    with theirs:
+        assert holds_only(out, value + 2)
+
+
+def test_a_foreign_array_is_held_until_its_work_is_done_and_no_longer(stall):
+    for finish in nk.synchronize, lambda: (s.synchronize(), cu.cuCtxSynchronize()):
+        x, dropped = Foreign(filled(1), None), threading.Event()
+        weakref.finalize(x, dropped.set)
+        assert holds_only(nk.relu(x), 1)
+        with nk.stream() as s:
+            stall(1000)
+            nk.relu(x)
+        del x
+        assert not dropped.wait(0.03)
+        finish()
+        assert dropped.wait(20)
+
+
+def test_only_so_much_is_held(stall, monkeypatch):
+    monkeypatch.setattr(holds, "_SHARE_OF_MEMORY", nk.device_info().total_memory // 1024)
+    alive = weakref.WeakSet()
+    for _ in range(12):
+        alive.add(x := Foreign(nk.zeros(64), None))
+        stall(5)
+        nk.relu(x)
+        assert len(alive) <= 6

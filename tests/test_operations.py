@@ -46,6 +46,24 @@ def test_matches_reference(record, dtype):
 
 
 @each_record
+def test_in_a_graph(record):
+    args, keywords, want = main_sample(record)
+    uploads = []
+
+    def blank(values):
+        uploads.append((values, nk.zeros(values.shape, values.dtype)))
+        return uploads[-1][1]
+
+    arguments = map_arrays(blank, args, keywords)
+    with nk.Graph() as graph:
+        got = call(record, arguments)
+    for values, recorded in uploads:
+        nk.to_device(values, out=recorded)
+    graph.replay()
+    verify(got, want)
+
+
+@each_record
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("on_device", [True, False], ids=["device", "host"])
 def test_input_layouts(record, layout, on_device):

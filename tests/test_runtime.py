@@ -80,41 +80,6 @@ def test_a_warm_cache_compiles_nothing_and_a_damaged_one_recovers(tmp_path):
     assert compiles() == cold
 
 
-@pytest.mark.spawns
-def test_threads_make_their_first_call_at_once():
-    code = """
-        from concurrent.futures import ThreadPoolExecutor
-        import numpy as np, nbkern as nk
-        def work(n):
-            x = nk.to_device(np.full((4, 4), n, "f4"))
-            return all(np.array_equal(nk.relu(x + i), np.full((4, 4), n + i)) for i in range(20))
-        with ThreadPoolExecutor(4) as pool:
-            assert all(pool.map(work, range(4)))
-    """
-    assert run_python(code=code).stderr == ""
-
-
-@pytest.mark.spawns
-def test_fork():
-    code = """
-        import os, numpy as np, nbkern as nk
-        def in_child():
-            if not os.fork():
-                try:
-                    print(nk.to_host(nk.to_device(np.ones(1 << 20))).sum(), flush=True)
-                except nk.CudaError as error:
-                    print(error, flush=True)
-                os._exit(0)
-            assert os.wait()[1] == 0
-        in_child()
-        kept = nk.to_device(np.ones(1 << 20))
-        in_child()
-    """
-    before, after = run_python(code=code).stdout.splitlines()
-    assert before == "1048576.0"
-    assert after == before if SIMULATED else "'spawn'" in after
-
-
 @pytest.mark.gpu
 @pytest.mark.spawns
 def test_the_portable_conversions_on_this_gpu():

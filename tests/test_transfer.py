@@ -85,7 +85,7 @@ def test_wrong_places_and_types():
 
 @pytest.mark.parametrize("size", [100, 16 * MIB])
 def test_pinned_memory_is_not_staged(monkeypatch, size):
-    monkeypatch.setattr(lanes, "_lanes", None)
+    monkeypatch.setattr(lanes, "_over_lanes", None)
     source, back = nk.pinned_empty(size, "uint8"), nk.pinned_empty(size, "uint8")
     source[:] = noise(size)
     assert np.array_equal(nk.to_host(nk.to_device(source), out=back), noise(size))

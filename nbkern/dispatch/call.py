@@ -11,49 +11,67 @@ from nbkern.memory.array import Array, allocate, copy_into
 from nbkern.memory.interchange import layout_of, view
 from nbkern.memory.layout import Layout, Shape
 from nbkern.memory.transfer import download, download_into, upload, upload_into
-from nbkern.runtime.context import current
-from nbkern.runtime.streams import order
+from nbkern.runtime.access import Access
+from nbkern.runtime.context import aside
 
 AnyArray = Array | np.ndarray
 
 
-class Call:
+class Call(Access):
     """An operation takes its `input`s and `target`, checks them, computes into a `result`, and returns `finish()`."""
 
-    __slots__ = ("_results", "_streams", "on_host", "operation")
+    __slots__ = ("_results", "on_host")
 
     def __init__(self, operation: str, on_host: bool | None = None) -> None:
-        self.operation = operation
+        Access.__init__(self, operation)
         self.on_host = on_host
         """Where a new result goes. Unless given, it is where the first array argument is."""
-        self._streams: list[int] = []
-        self._results: list[tuple[Array, AnyArray | None, Any]] = []
+        self._results: list[tuple[Any, AnyArray | None, Any]] = []
 
-    def _view(self, name: str, x: Any) -> AnyArray | None:
-        array, stream = view(f"{self.operation}: {name}", x) or (None, None)
-        if stream and stream != current().stream and stream not in self._streams:
-            # Our work waits for the other library's here, and its work for ours in finish().
-            order(stream, current().stream)
-            self._streams.append(stream)
+    def _view(self, name: str, x: Any, write: bool) -> AnyArray | None:
+        stream = self.stream
+        array = x if type(x) is Array else view(f"{self.operation}: {name}", x, stream)
+        if not isinstance(array, Array):
+            if stream.recording and array is not None:
+                raise self._not_in_a_graph(f"{name} is")
+        elif array is x:
+            self.use(name, array.owner, write)
+        elif stream.recording:
+            array.owner.keep()  # type: ignore[attr-defined]
+            self.use(name, array.owner, write)
+        else:
+            self.borrow(array.owner, array.owner.library(stream.device.index))  # type: ignore[attr-defined]
         return array
+
+    def _not_in_a_graph(self, subject: str) -> ValueError:
+        return ValueError(
+            f"{self.operation}: {subject} on the host, and a graph is being recorded; it takes device arrays. "
+            "Transfer before or after, as in to_device(x, out=recorded)"
+        )
 
     def array(self, name: str, x: Any) -> AnyArray:
-        """An input where it is: on the device, or on the host."""
-        array = x if type(x) is Array else self._view(name, x)
-        if array is None:
-            try:
-                array = np.asarray(x)
-            except ValueError as error:
-                raise ValueError(f"{self.operation}: {name} is not an array: {error}") from None
-            as_dtype(f"{self.operation}: {name} is a {type(x).__name__} whose type", array.dtype)
+        """An input where it is: on the device, or on the host. In a graph, a list is a constant on the device."""
+        array = self._view(name, x, False)
         if self.on_host is None:
             self.on_host = type(array) is not Array
-        return array
+        if array is not None:
+            return array
+        try:
+            array = np.asarray(x)
+        except ValueError as error:
+            raise ValueError(f"{self.operation}: {name} is not an array: {error}") from None
+        as_dtype(f"{self.operation}: {name} is a {type(x).__name__} whose type", array.dtype)
+        if not self.stream.recording:
+            return array
+        if not isinstance(x, list | tuple | int | float | np.generic):
+            raise self._not_in_a_graph(f"{name} is")
+        with aside():
+            constant = upload(array)
+        self.use(name, constant.owner, False)
+        return constant
 
     def input(self, name: str, x: Any) -> Array:
         """An input on the device."""
-        if type(x) is Array and self.on_host is not None:
-            return x
         array = self.array(name, x)
         return array if isinstance(array, Array) else upload(array)
 
@@ -61,12 +79,12 @@ class Call:
         """`out`, if there is one, as an array that may be written."""
         if out is None:
             return None
-        array = out if type(out) is Array else self._view(name, out)
+        array = self._view(name, out, True)
         if array is None:
             raise TypeError(f"{self.operation}: {name} is a {type(out).__name__}; it takes an array")
         if array.readonly if isinstance(array, Array) else not array.flags.writeable:
             raise ValueError(f"{self.operation}: {name} is read-only; it takes an array that can be written")
-        if (array.layout if isinstance(array, Array) else layout_of(array)).overlaps_itself():
+        if layout_of(array).overlaps_itself():
             raise ValueError(
                 f"{self.operation}: {name} overlaps itself, with shape {array.shape} and strides {array.strides}; "
                 "it takes an array whose elements are distinct"
@@ -98,13 +116,13 @@ class Call:
         ):
             result = target
         else:
-            result = allocate(layout)
+            result = allocate(layout, self.stream)
             if keep and target is not None:
                 copy_into(result, target) if isinstance(target, Array) else upload_into(result, target)
         self._results.append((result, target, out))
         return result
 
-    def deliver(self, result: Array, target: AnyArray | None, out: Any) -> None:
+    def deliver(self, result: AnyArray, target: AnyArray | None, out: Any) -> None:
         """Makes an array that already has the values a result."""
         self._results.append((result, target, out))
 
@@ -113,12 +131,15 @@ class Call:
         returned = []
         for result, target, out in self._results:
             if target is None:
+                if self.on_host is not False and self.stream.recording:
+                    raise self._not_in_a_graph("the result would be")
                 out = download(result) if self.on_host is not False else result
+            elif target is result:
+                pass
             elif isinstance(target, np.ndarray):
-                download_into(target, result)
-            elif target is not result:
+                np.copyto(target, result) if isinstance(result, np.ndarray) else download_into(target, result)
+            else:
                 copy_into(target, result)
             returned.append(out)
-        for stream in self._streams:
-            order(current().stream, stream)
+        self.release()
         return returned

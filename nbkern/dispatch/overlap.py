@@ -28,6 +28,7 @@ def share_memory(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
         return True
 
 
-def same_elements(a: Array, b: Array) -> bool:
-    alike = a.address == b.address and a.shape == b.shape and a.itemsize == b.itemsize
+def same_elements(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
+    first, second = (x.address if isinstance(x, Array) else x.ctypes.data for x in (a, b))
+    alike = first == second and a.shape == b.shape and a.itemsize == b.itemsize
     return alike and same_steps(a.shape, a.strides, b.strides)

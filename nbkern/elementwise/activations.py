@@ -14,6 +14,7 @@ from nbkern.elementwise.formulas import builtin, formula_body, refuse_fp8, small
 from nbkern.elementwise.fuse import Fused
 from nbkern.intrinsics.division import exp2, reciprocal
 from nbkern.memory.array import Array
+from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, layout
 from nbkern.memory.views import as_axis
 from nbkern.runtime.formula import Formula
@@ -160,6 +161,6 @@ def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: A
     """`activation(x + bias)`, where `bias` has one value for each place along `axis`. The result has `x`'s type."""
     check_activation("bias_add", activation)
     call = Call("bias_add")
-    x, bias = call.input("x", x), call.input("bias", bias)
-    spread = Array(bias.address, _spread(x.layout, bias.layout, axis), bias.owner)
+    x, bias = call.array("x", x), call.input("bias", bias)
+    spread = Array(bias.address, _spread(layout_of(x), bias.layout, axis), bias.owner)
     return activated("bias_add", ("x", "bias"), _bias_then, activation, None).finish(call, (x, spread), out)

@@ -10,11 +10,15 @@ from nbkern.dispatch.call import AnyArray, Call
 from nbkern.dispatch.overlap import share_memory
 from nbkern.dispatch.scalars import KINDS, as_scalar, word_maker
 from nbkern.dtypes import Kind
+from nbkern.elementwise.streaming import might_stream, should_stream, stream_through
 from nbkern.intrinsics.define import Function
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcast_strides, broadcasts_to, dense_layout, layout
+from nbkern.memory.transfer import upload
 from nbkern.memory.walk.plan import plan_walk
+from nbkern.runtime.access import claim_again
+from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Launch
 
 _MOST_PLANS = 512
@@ -49,6 +53,10 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
     return value
 
 
+def _uploaded(operands: Sequence[Any]) -> list[Any]:
+    return [upload(x) if type(x) is np.ndarray else x for x in operands]
+
+
 def _memory_order(sources: Sequence[Layout], shape: Shape) -> Shape:
     """The axis order of the first input that is least broadcast."""
     spread = [layout(shape, broadcast_strides(each, shape), each.dtype, 0) for each in sources]
@@ -66,21 +74,26 @@ class Map:
         self._plans: dict[tuple[Any, ...], _Plan] = {}
         self._shortcuts: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    def apply(self, inputs: Sequence[Any], out: Any) -> Any:
-        """The operation on a user's arguments.
+    def apply(self, inputs: Sequence[Any], out: Any, ordered: bool = False) -> Any:
+        """The operation on a user's arguments. `ordered` means that a `Call` is seeing to their streams.
 
         A call like an earlier one, on Arrays and scalars, has passed every check that does not involve addresses.
         """
+        stream = current().stream
+        marks = stream.marks
         key: list[Any] = []
         words = []
         for x in inputs:
-            if type(x) is Array:
+            if type(x) is Array and (x.owner.sole is stream or ordered or x.owner.is_ready(stream, False)):
                 key.append(x.layout)
                 words.append(x.address)
             else:
                 key.append(type(x))
                 words.append(x)
-        key.append(out.layout if type(out) is Array and not out.readonly else type(out))
+        if type(out) is Array and (out.owner.sole is stream or ordered or out.owner.is_ready(stream, True)):
+            key.append(Array if out.readonly else out.layout)
+        else:
+            key.append(type(out))
         plan = self._shortcuts.get(tuple(key))
         if plan is None:
             return self._first_or_foreign(inputs, out, tuple(key))
@@ -89,18 +102,20 @@ class Map:
             for i, to_word in scalars:
                 words[i] = to_word(words[i])
         if new:
-            out = allocate(new)
+            out = allocate(new, stream)
         address = out.address
         for i, nearest, farthest, in_place in hazards:
             if nearest < words[i] - address < farthest and not (in_place and words[i] == address):
                 return self.dispatch(Call(self.name), inputs, out)
         words.append(address)
         launch(*words)
+        if stream.marks != marks:
+            claim_again(stream, [*((x.owner, False) for x in inputs if type(x) is Array), (out.owner, True)])
         return out
 
     def _first_or_foreign(self, inputs: Sequence[Any], out: Any, key: tuple[Any, ...]) -> Any:
         call = Call(self.name)
-        if (out is None or type(out) is Array) and _DIRECT.issuperset(map(type, inputs)):
+        if Array not in key and (out is None or type(out) is Array) and _DIRECT.issuperset(map(type, inputs)):
             returned = self.dispatch(call, inputs, out)
             if type(returned) is Array:
                 plan = self._plan(key[:-1], (returned.layout,))
@@ -110,13 +125,13 @@ class Map:
         return self.finish(call, self._operands(call, inputs), out)
 
     def finish(self, call: Call, operands: Sequence[Any], out: Any) -> Any:
-        """The rest of a `call` that has made Arrays of its inputs, which then take the same shortcut."""
-        if isinstance(out, tuple | list):
+        """The rest of a `call` that has made arrays of its inputs, which then take the same shortcut."""
+        if isinstance(out, tuple | list) or call.on_host is None or might_stream(operands):
             return self.dispatch(call, operands, out)
         target = call.target(out)
-        if isinstance(target, np.ndarray) or call.on_host is None:
+        if isinstance(target, np.ndarray):
             return self.dispatch(call, operands, out)
-        returned = self.apply(operands, target)
+        returned = self.apply(_uploaded(operands), target, True)
         if type(returned) is not tuple:
             call.deliver(returned, target, out)
             return call.finish()[0]
@@ -126,25 +141,31 @@ class Map:
 
     def _operands(self, call: Call, inputs: Sequence[Any]) -> list[Any]:
         named = zip(self.parameters, inputs, strict=True)
-        return [call.input(name, x) if (scalar := as_scalar(x)) is None else scalar for name, x in named]
+        return [call.array(name, x) if (scalar := as_scalar(x)) is None else scalar for name, x in named]
 
     def dispatch(self, call: Call, inputs: Sequence[Any], out: Any) -> Any:
         """The operation with every check, as part of `call`."""
         operands = self._operands(call, inputs)
-        sources = tuple([x.layout if type(x) is Array else type(x) for x in operands])
+        sources = tuple([layout_of(x) if isinstance(x, Array | np.ndarray) else type(x) for x in operands])
         body, shape, order = self._results.get(sources) or _remember(self._results, sources, self._analyze(sources))
         outs, targets = self._targets(call, out, body)
         for target in targets:
             if target is not None and target.shape != shape and broadcasts_to(shape, target.shape):
                 shape, order = target.shape, tuple(range(target.ndim))
-        arrays, results = [x for x in operands if type(x) is Array], []
-        for each, target, dtype in zip(outs, targets, body.results, strict=True):
+        layouts = []
+        for target, dtype in zip(targets, body.results, strict=True):
             if target is not None:
                 call.require(target, shape, dtype)
-                order = (target.layout if isinstance(target, Array) else layout_of(target)).order
-            results.append(call.result(each, target, dense_layout(shape, dtype, order), reads_in_step=arrays))
-        self.run(operands, results)
-        returned = call.finish()
+                order = layout_of(target).order
+            layouts.append(dense_layout(shape, dtype, order))
+        if should_stream(call, operands, targets, layouts):
+            returned = stream_through(call, self.run, operands, outs, targets, layouts)
+        else:
+            operands = _uploaded(operands)
+            arrays = [x for x in operands if type(x) is Array]
+            wanted = zip(outs, targets, layouts, strict=True)
+            self.run(operands, [call.result(*each, reads_in_step=arrays) for each in wanted])
+            returned = call.finish()
         return tuple(returned) if body.several else returned[0]
 
     def run(self, operands: Sequence[Any], results: Sequence[Array]) -> None:

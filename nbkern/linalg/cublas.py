@@ -18,8 +18,7 @@ from nbkern.memory.array import Array
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, dense_layout
 from nbkern.memory.transfer import download
-from nbkern.runtime.context import current
-from nbkern.runtime.streams import aside
+from nbkern.runtime.context import aside, local
 
 _WORKSPACE_BYTES = 32 << 20
 
@@ -66,7 +65,11 @@ def plan(problem: Problem) -> Gemm | None:
     """None if cuBLAS has no right kernel for it. `c` must be row-major; `a` and `b` may be transposed."""
     if max(*problem.c.shape, problem.a.shape[2]) >= 1 << 31:
         return None
-    current()
+    with aside():  # cuBLAS may allocate as it starts
+        return _plan(problem)
+
+
+def _plan(problem: Problem) -> Gemm | None:
     wide = problem.a.dtype == FLOAT64
     compute = _COMPUTE_64F if wide else _COMPUTE_TF32 if problem.tf32 else _COMPUTE_32F
     (first, first_turned), (second, second_turned), (result, _) = map(_describe, (problem.b, problem.a, problem.c))
@@ -84,7 +87,7 @@ def plan(problem: Problem) -> Gemm | None:
     for i, matrices in enumerate((problem.b, problem.a, problem.c, problem.c)):
         preference.set(_ALIGNMENT_OF_A + i, c_uint32(alignment(matrices)))
 
-    handle, chosen, found = api.handle(), api.Heuristic(), ctypes.c_int()
+    handle, chosen, found = api.handle(local.state.device), api.Heuristic(), ctypes.c_int()
     described = operation, first, second, result, result, preference
     status = api.library().cublasLtMatmulAlgoGetHeuristic(handle, *described, 1, chosen, found)
     if status == api.NOT_SUPPORTED or not (status or found.value):
@@ -101,10 +104,11 @@ def plan(problem: Problem) -> Gemm | None:
     )  # fmt: skip
 
     def gemm(a: int, b: int, c: int, bias: int, alpha: float, beta: float) -> None:
-        workspace = Allocation(workspace_bytes) if workspace_bytes else None
+        ours = local.state.stream
+        workspace = Allocation(workspace_bytes, ours) if workspace_bytes else None
         with in_use:  # the arguments belong to the plan, which threads share
             a_at.value, b_at.value, c_at.value, alpha_is.value, beta_is.value = a, b, c, alpha, beta
-            stream.value, workspace_at.value = current().stream, workspace.address if workspace else 0
+            stream.value, workspace_at.value = ours.handle, workspace.address if workspace else 0
             if bias:
                 operation.set(_BIAS_POINTER, c_void_p(bias))
             status = matmul(*arguments)
@@ -117,14 +121,11 @@ def plan(problem: Problem) -> Gemm | None:
 def _keeps_nan(problem: Problem, gemm: Gemm) -> bool:
     """The ReLU of some cuBLAS kernels turns NaN into 0, and nothing documents which. So the chosen one is tried."""
     result = dense_layout((), problem.c.dtype)
-    with aside():
-        try:
-            operands, c = (
-                Allocation(max(problem.a.high, problem.b.high, problem.c.shape[2] * 8)),
-                Allocation(problem.c.high),
-            )
-        except OutOfMemoryError:
-            return False
-        gemm(operands.address, operands.address, c.address, operands.address * problem.bias, math.nan, 0)
-        first = download(Array(c.address, result, None))
+    try:
+        operands = Allocation(max(problem.a.high, problem.b.high, problem.c.shape[2] * 8))
+        c = Allocation(problem.c.high)
+    except OutOfMemoryError:
+        return False
+    gemm(operands.address, operands.address, c.address, operands.address * problem.bias, math.nan, 0)
+    first = download(Array(c.address, result, c))
     return bool(first != first)

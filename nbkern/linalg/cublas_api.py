@@ -51,7 +51,8 @@ def check(status: int) -> None:
 
 
 @cache
-def handle() -> c_void_p:
+def handle(device: object) -> c_void_p:
+    """One for each GPU. It belongs to the one that is current."""
     made = c_void_p()
     check(library().cublasLtCreate(made))
     return made

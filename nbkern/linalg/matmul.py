@@ -172,25 +172,18 @@ def _product(
     if shapes.a is not a.layout or shapes.b is not b.layout:
         a, b = Array(a.address, shapes.a, a.owner), Array(b.address, shapes.b, b.owner)
 
+    how = tf32, backend, call.stream.device
     if fused and fresh.size:
         c = _as_stack(result, shapes.restored)
-        steps = plan(a.layout, b.layout, c.layout, operands, bias is not None, activation == "relu", tf32, backend)
+        steps = plan(a.layout, b.layout, c.layout, operands, bias is not None, activation == "relu", *how)
         _multiply(operation, steps, a, b, c, bias, alpha, beta)
     elif fresh.size:
         product: Any = computed_as(operands).type(0)
         if a.size:
             product = allocate(dense_layout(fresh.shape, computed_as(operands)))
             c = _as_stack(product, shapes.restored)
-            _multiply(
-                operation,
-                plan(a.layout, b.layout, c.layout, operands, False, False, tf32, backend),
-                a,
-                b,
-                c,
-                None,
-                1,
-                0,
-            )
+            steps = plan(a.layout, b.layout, c.layout, operands, False, False, *how)
+            _multiply(operation, steps, a, b, c, None, 1, 0)
         terms = (0.0 if each is None else each for each in (result if beta else None, bias, residual))
         activated(operation, _EPILOGUE, _epilogue, activation, fresh.dtype).run(
             [product, alpha, beta, *terms], [result]

@@ -15,6 +15,7 @@ from nbkern.linalg import cublas, tiled
 from nbkern.linalg.problem import Gemm, Problem
 from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
+from nbkern.runtime.devices import Device
 
 _SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
 """From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
@@ -85,10 +86,12 @@ def _fit(
 
 
 @lru_cache(maxsize=1024)
-def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: bool, tf32: bool, backend: str) -> Plan:
-    """For non-empty stacks with at least two axes each, multiplied as `dtype`."""
+def plan(
+    a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: bool, tf32: bool, backend: str, device: Device
+) -> Plan:
+    """For non-empty stacks with at least two axes each, multiplied as `dtype` on `device`, the current GPU."""
     if not bias and min(c.shape[-2:]) > 1 and abs(c.strides[-2]) < abs(c.strides[-1]):
-        turned = plan(_transposed(b), _transposed(a), _transposed(c), dtype, bias, relu, tf32, backend)
+        turned = plan(_transposed(b), _transposed(a), _transposed(c), dtype, bias, relu, tf32, backend, device)
         for_b, for_a, for_c = (each and _transposed(each) for each in turned[:3])
         return Plan(for_a, for_b, for_c, lambda a, b, *rest: turned.gemm(b, a, *rest), turned.relu_left)
 
@@ -123,7 +126,7 @@ def plan(a: Layout, b: Layout, c: Layout, dtype: np.dtype, bias: bool, relu: boo
     problem = Problem(left, right, result, bias, relu, tf32)
     gemm = cublas.plan(problem) if on_cublas else None
     if gemm is None and on_cublas and relu:
-        return plan(a, b, c, dtype, bias, False, tf32, backend)._replace(relu_left=True)
+        return plan(a, b, c, dtype, bias, False, tf32, backend, device)._replace(relu_left=True)
     if gemm is None and on_cublas and backend == "cublas":
         raise CudaError(f"cuBLAS has no kernel for {dtype} {a.shape} @ {b.shape} on this GPU; backend='auto' has")
     return Plan(for_a, for_b, for_c, gemm or tiled.plan(problem))

@@ -9,8 +9,9 @@ from nbkern.memory import device_pool, host_pool
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.layout import Layout, channels_last_order, dense_layout
 from nbkern.memory.views import as_shape
-from nbkern.runtime.context import current, started
-from nbkern.runtime.driver import check, cu
+from nbkern.runtime import devices
+from nbkern.runtime.context import current, on_device
+from nbkern.runtime.driver import check, cu, usable
 
 
 def _requested(operation: str, shape: Any, dtype: Any, channels_last: bool) -> Layout:
@@ -34,7 +35,7 @@ def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) ->
 def zeroed(layout: Layout) -> Array:
     array = allocate(layout)
     if layout.size:
-        check(cu.cuMemsetD8Async(array.address, 0, layout.nbytes, current().stream))
+        check(cu.cuMemsetD8Async(array.address, 0, layout.nbytes, array.owner.home.handle))
     return array
 
 
@@ -48,6 +49,13 @@ def pinned_empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = Fa
 def empty_cache() -> None:
     """Gives the device, pinned and host memory that no array is using back to the system."""
     host_pool.pageable.clear()
-    if started():
+    if usable():
         host_pool.pinned.clear()
-        device_pool.trim()
+        for device in list(devices.started.values()):
+            with on_device(device):
+                device_pool.trim()
+
+
+def synchronize() -> None:
+    """Waits for all work on the GPU."""
+    device_pool.settle()

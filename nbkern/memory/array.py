@@ -7,15 +7,17 @@ import numpy as np
 
 from nbkern.dtypes import BFLOAT16, FP8
 from nbkern.intrinsics.define import SIMULATED
-from nbkern.memory import dlpack, views
+from nbkern.memory import dlpack, export, views
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.host_pool import numpy_view
 from nbkern.memory.layout import Layout, Shape, dense_layout, layout_at
 from nbkern.memory.walk.copy import copy_bits
-from nbkern.runtime.context import current
-from nbkern.runtime.driver import DEFAULT_STREAM
-from nbkern.runtime.simulator import in_kernel
-from nbkern.runtime.streams import order
+from nbkern.runtime.access import Access
+from nbkern.runtime.streams import Stream
+from nbkern.runtime.usage import Memory
+
+if SIMULATED:
+    from nbkern.runtime.simulator import in_kernel
 
 _Operator = Callable[..., "Array"]
 
@@ -51,7 +53,7 @@ class Array:
     __gt__: ClassVar[_Operator]
     __ge__: ClassVar[_Operator]
 
-    def __init__(self, address: int, layout: Layout, owner: Any, readonly: bool = False) -> None:
+    def __init__(self, address: int, layout: Layout, owner: Memory, readonly: bool = False) -> None:
         self.address, self.layout, self.owner, self.readonly = address, layout, owner, readonly
 
     @property
@@ -84,6 +86,11 @@ class Array:
         return len(self.layout.shape)
 
     @property
+    def device(self) -> int:
+        """The index of its GPU."""
+        return self.owner.home.device.index
+
+    @property
     def T(self) -> "Array":
         return self.restrided(self.shape[::-1], self.strides[::-1])
 
@@ -107,7 +114,7 @@ class Array:
         wanted = views.completed(views.as_shape("reshape: shape", shape[0] if len(shape) == 1 else shape), self.size)
         strides = views.reshaped_strides(self.layout, wanted)
         if strides is None:
-            return packed(self, dense_layout(self.shape, self.dtype)).reshape(wanted)
+            return duplicate(self, dense_layout(self.shape, self.dtype)).reshape(wanted)
         return self.restrided(wanted, strides)
 
     def __getitem__(self, key: Any) -> Any:
@@ -157,17 +164,19 @@ class Array:
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self.dtype == BFLOAT16 or self.dtype in FP8:
             raise AttributeError(f"the CUDA array interface cannot describe {self.dtype}; use DLPack")
+        with export.at_home(self.owner):
+            stream = export.through_interface(self.owner, not self.readonly)
         return {
             "shape": self.shape,
             "strides": None if self.layout.follows(range(self.ndim)) else self.strides,
             "typestr": self.dtype.str,
             "data": (self.address if self.size else 0, self.readonly),
-            "stream": current().stream,
+            "stream": stream,
             "version": 3,
         }
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (dlpack.CPU, 0) if SIMULATED else (dlpack.CUDA, current().device.index)
+        return (dlpack.CPU, 0) if SIMULATED else (dlpack.CUDA, self.device)
 
     def __dlpack__(
         self,
@@ -183,16 +192,18 @@ class Array:
                 raise BufferError(f"an Array on DLPack device {here} cannot be shared with device {tuple(dl_device)}")
             host = self.copy_to_host()
             described = layout_at(host.ctypes.data, host.shape, host.strides, host.dtype)
-            return dlpack.write(dlpack.Imported(host.ctypes.data, described, False), host, (dlpack.CPU, 0), max_version)
-        shared = packed(self) if copy else self
-        if stream != -1:
-            order(current().stream, stream or DEFAULT_STREAM)
-        return dlpack.write(dlpack.Imported(shared.address, shared.layout, shared.readonly), shared, here, max_version)
+            on_host = dlpack.Imported(host.ctypes.data, described, False)
+            return dlpack.write(on_host, host, (dlpack.CPU, 0), max_version, copied=True)
+        with export.at_home(self.owner):
+            shared = duplicate(self) if copy else self
+            lease = export.Lease(shared, shared.owner, not shared.readonly, stream)
+        on_device = dlpack.Imported(shared.address, shared.layout, shared.readonly)
+        return dlpack.write(on_device, lease, here, max_version, copied=bool(copy))
 
 
-def allocate(layout: Layout) -> Array:
+def allocate(layout: Layout, stream: Stream | None = None) -> Array:
     """A new array with this layout, which starts at its lowest address."""
-    block = Allocation(layout.high)
+    block = Allocation(layout.high, stream)
     return Array(block.address, layout, block)
 
 
@@ -205,3 +216,13 @@ def copy_into(target: Array, source: Array) -> Array:
 def packed(source: Array, layout: Layout | None = None) -> Array:
     """A copy without gaps, by default in the same axis order."""
     return copy_into(allocate(layout or dense_layout(source.shape, source.dtype, source.layout.order)), source)
+
+
+def duplicate(source: Array, layout: Layout | None = None) -> Array:
+    """`packed`, as a call of its own."""
+    with export.at_home(source.owner):
+        access = Access("copy")
+        access.use("x", source.owner, False)
+        result = packed(source, layout)
+        access.release()
+    return result

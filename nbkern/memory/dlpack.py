@@ -9,7 +9,7 @@ from nbkern.memory.layout import Layout, dense_strides, layout_at
 
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)
-_READ_ONLY = 1
+_READ_ONLY, _IS_COPIED = 1, 2
 _CODES = {BFLOAT16: 4, BOOL: 6, E4M3: 10, E5M2: 12}
 _CODES |= {dtype: "iuf".index(dtype.kind) for dtype in BY_NAME.values() if dtype not in _CODES}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
@@ -47,13 +47,12 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
-def _open(capsule: Any) -> tuple[_Tensor, bool]:
-    """The tensor, and whether it is read-only. An unversioned capsule cannot say, so it is taken to be."""
+def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
     name = _name_of(capsule)
     if name == b"dltensor_versioned":
         managed = _Versioned.from_address(_pointer_of(capsule, name))
-        return managed.tensor, bool(managed.flags & _READ_ONLY)
-    return _Tensor.from_address(_pointer_of(capsule, name)), True
+        return managed.tensor, managed
+    return _Tensor.from_address(_pointer_of(capsule, name)), None
 
 
 class Imported(NamedTuple):
@@ -64,7 +63,10 @@ class Imported(NamedTuple):
 
 def read(subject: str, capsule: Any) -> Imported:
     """What a capsule describes. It is left unconsumed, so the memory lives until the capsule is dropped."""
-    tensor, readonly = _open(capsule)
+    tensor, managed = _open(capsule)
+    if managed and managed.major != VERSION[0]:
+        raise TypeError(f"{subject} uses DLPack {managed.major}.{managed.minor}; it takes version {VERSION[0]}")
+    readonly = not managed or bool(managed.flags & _READ_ONLY)  # an unversioned capsule cannot say
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise TypeError(f"{subject} has DLPack type {tensor.code} of {tensor.bits} bits; it takes {', '.join(BY_NAME)}")
@@ -76,7 +78,7 @@ def read(subject: str, capsule: Any) -> Imported:
     return Imported(address, layout_at(address, shape, strides, dtype), readonly)
 
 
-def write(source: Imported, owner: Any, device: tuple[int, int], max_version: tuple[int, int] | None) -> Any:
+def write(source: Imported, owner: Any, device: tuple[int, int], max_version: Any, copied: bool) -> Any:
     """A capsule that keeps `owner` alive.
 
     NumPy makes it, and the type and device are then corrected: NumPy's deleter is native code, which consumers can
@@ -85,7 +87,10 @@ def write(source: Imported, owner: Any, device: tuple[int, int], max_version: tu
     dtype = source.layout.dtype
     bits = layout_at(source.address, source.layout.shape, source.layout.strides, unsigned(dtype.itemsize))
     capsule = numpy_view(source.address, bits, owner, source.readonly).__dlpack__(max_version=max_version)
-    tensor, _ = _open(capsule)
+    tensor, managed = _open(capsule)
+    if managed:
+        managed.minor = VERSION[1]  # the first to have FP8
+        managed.flags = _READ_ONLY * source.readonly | _IS_COPIED * copied
     tensor.code, (tensor.device_type, tensor.device_id) = _CODES[dtype], device
     if not bits.size:
         tensor.data = 0

@@ -13,8 +13,9 @@ import numpy as np
 
 from nbkern.errors import OutOfMemoryError
 from nbkern.memory.layout import Layout
-from nbkern.runtime.context import current, started
-from nbkern.runtime.driver import check, cu
+from nbkern.runtime.context import current
+from nbkern.runtime.driver import check, cu, usable
+from nbkern.runtime.streams import beside_captures
 
 HUGE_PAGE = 2 << 20
 RAM = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
@@ -112,7 +113,7 @@ class PinnedMemory:
 
     def __init__(self, size: int) -> None:
         self.address = 0
-        current()
+        self._device = current().device
         if self.in_use() + size > self.limit:
             pinned.clear()
         if self.in_use() + size > self.limit:
@@ -120,18 +121,19 @@ class PinnedMemory:
                 f"cannot pin {size / 2**20:,.0f} MiB of host memory: {self.in_use() / 2**20:,.0f} MiB are pinned "
                 f"already, and the limit is {self.limit / 2**20:,.0f} MiB"
             )
-        self.address = int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
+        with beside_captures():
+            self.address = int(check(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_PORTABLE)))
         self._sizes[self.address] = size
 
     @classmethod
     def in_use(cls) -> int:
         return sum(tuple(cls._sizes.values()))
 
-    def __del__(self, exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if self.address and not exiting() and started():
-            current()
+    def __del__(self, usable: Callable[[], bool] = usable) -> None:
+        if self.address and usable():
             del self._sizes[self.address]
-            cu.cuMemFreeHost(self.address)
+            with self._device.errand():
+                cu.cuMemFreeHost(self.address)
 
 
 def _pin_pages(size: int) -> Block:

@@ -1,7 +1,8 @@
 """Views of other libraries' arrays."""
 
 import sys
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -10,36 +11,49 @@ from nbkern.dtypes import as_dtype
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.memory import dlpack
 from nbkern.memory.array import Array
+from nbkern.memory.borrowed import Borrowed, BorrowedTensor
 from nbkern.memory.host_pool import numpy_view
-from nbkern.memory.layout import Layout, Shape, dense_strides, layout, layout_at
-from nbkern.runtime.context import current
-from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
-from nbkern.runtime.streams import order
-
-View = tuple[Array | np.ndarray, int | None]
-"""A device or host array, and the stream that its library is working on, if that matters."""
+from nbkern.memory.layout import Layout, Shape, dense_strides, layout
+from nbkern.runtime.access import Access, wrong_gpu
+from nbkern.runtime.driver import check, cu
+from nbkern.runtime.libraries import CurrentStream, cupy_stream, default_stream, named_stream, torch_stream
+from nbkern.runtime.streams import Stream
 
 
-def view(subject: str, x: Any) -> View | None:
-    """`x` without a copy, if it is an array of any library. `subject` opens errors, as in "add: a"."""
-    if isinstance(x, Array):
-        return x, None
-    if isinstance(x, np.ndarray):
-        if type(x).__name__ == "MaskedArray":
-            raise TypeError(f"{subject} is a masked array; it takes one without a mask, such as .filled()")
-        as_dtype(f"{subject}'s type", x.dtype)
-        return np.asarray(x), None
-    torch = sys.modules.get("torch")
-    if torch and isinstance(x, torch.Tensor):
-        return _from_torch(subject, x, torch)
-    if SIMULATED and hasattr(x, "__cuda_ndarray__"):
-        host = x._ary
-        return _on_device(subject, host.ctypes.data, host.shape, host.strides, host.dtype, x), None
-    try:
-        interface = x.__cuda_array_interface__
-    except (AttributeError, TypeError, RuntimeError):  # how libraries say that it cannot describe their type
-        return _from_dlpack(subject, x) if hasattr(x, "__dlpack__") else None
-    return _from_interface(subject, x, interface)
+def view(subject: str, x: Any, stream: Stream) -> Array | np.ndarray | None:
+    """`x` without a copy, if it is an array of any library, for work on `stream`. `subject` opens errors: "add: a"."""
+    return _reader(type(x))(subject, x, stream)  # type: ignore[arg-type]
+
+
+@lru_cache(maxsize=256)
+def _reader(kind: type) -> Callable[[str, Any, Stream], Any]:
+    def is_a(library: str, name: str) -> bool:
+        return issubclass(kind, getattr(sys.modules.get(library), name, ()))
+
+    if issubclass(kind, Array):
+        return lambda subject, x, stream: x
+    if issubclass(kind, np.ndarray):
+        return _from_numpy
+    if is_a("torch", "Tensor"):
+        return _from_torch
+    if is_a("cupy", "ndarray"):
+        return partial(_from_protocols, library=cupy_stream)
+    if is_a("jax", "Array") and hasattr(kind, "__dlpack__"):
+        # Its array interface names no stream, and neither protocol says that it must not be written.
+        return partial(_from_dlpack, immutable=True)
+    return _from_simulator if SIMULATED and hasattr(kind, "__cuda_ndarray__") else _from_protocols
+
+
+def _from_numpy(subject: str, x: np.ndarray, stream: Stream) -> np.ndarray:
+    if type(x).__name__ == "MaskedArray":
+        raise TypeError(f"{subject} is a masked array; it takes one without a mask, such as .filled()")
+    as_dtype(f"{subject}'s type", x.dtype)
+    return np.asarray(x)
+
+
+def _from_simulator(subject: str, x: Any, stream: Stream) -> Array:
+    host = x._ary
+    return _borrow(subject, host.ctypes.data, host.shape, host.strides, host.dtype, False, x, default_stream, stream)
 
 
 @lru_cache(maxsize=1024)
@@ -55,74 +69,93 @@ def _checked(subject: str, shape: Shape, strides: Shape | None, scale: bool, kin
     return layout(tuple(map(int, shape)), tuple(map(int, strides)), dtype, phase)
 
 
-def _on_device(
-    subject: str, address: int, shape: Any, strides: Any, kind: Any, owner: Any, readonly: bool = False
-) -> Array:
+def _borrow(
+    subject: str, address: int, shape: Any, strides: Any, kind: Any, readonly: bool, keeper: Any,
+    library: CurrentStream, stream: Stream,
+) -> Array:  # fmt: skip
     described = _checked(subject, tuple(shape), tuple(strides) if strides else None, False, kind, address % 16)
-    return Array(address, described, owner, readonly)
+    return Array(
+        address, described, Borrowed(keeper, address, described.high - described.low, library, stream), readonly
+    )
 
 
-def _require_our_gpu(subject: str, index: int) -> None:
-    if index != current().device.index:
-        raise ValueError(f"{subject} is on GPU {index}, and nbkern is using GPU {current().device.index}")
+def _require_gpu(subject: str, index: int, stream: Stream) -> None:
+    if index != stream.device.index:
+        raise wrong_gpu(subject, index, stream.device.index)
 
 
-def _from_torch(subject: str, x: Any, torch: Any) -> View:
+def _from_torch(subject: str, x: Any, stream: Stream) -> Array | np.ndarray:
     """Its attributes are quicker than either protocol, and cover bfloat16 and tensors that require grad."""
-    if x.layout is not torch.strided or x.is_nested or x.is_neg() or not (x.is_cuda or x.is_cpu):
+    if x.layout is not sys.modules["torch"].strided or x.is_nested or x.is_neg() or not (x.is_cuda or x.is_cpu):
         raise TypeError(
             f"{subject} is a {x.layout} tensor on {x.device}; it takes a plain one on a CUDA GPU or the CPU"
         )
     address = x.data_ptr()
     described = _checked(subject, x.shape, x.stride(), True, x.dtype, address % 16)
     if not x.is_cuda:
-        return numpy_view(address, described, x), None
-    index = x.get_device()
-    _require_our_gpu(subject, index)
-    # torch.cuda.current_stream() alone takes longer than a launch.
-    return Array(address, described, x), torch._C._cuda_getCurrentRawStream(index) or DEFAULT_STREAM
+        return numpy_view(address, described, x)
+    _require_gpu(subject, x.get_device(), stream)
+    return Array(address, described, BorrowedTensor(x, address, described.high, torch_stream, stream))
 
 
-def _from_interface(subject: str, x: Any, interface: dict[str, Any]) -> View:
+def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream | None = None) -> Any:
+    try:
+        interface = x.__cuda_array_interface__
+    except (AttributeError, TypeError, RuntimeError):  # how libraries say that it cannot describe their type
+        return _from_dlpack(subject, x, stream, library or default_stream) if hasattr(x, "__dlpack__") else None
     if interface.get("mask") is not None:
         raise TypeError(f"{subject} is a masked array; it takes one without a mask")
     (address, readonly), kind = interface["data"], interface["typestr"]
     if kind[1] == "V" or kind[1:] == "f1":  # all that the interface can say of bfloat16 and FP8
         kind = getattr(x, "dtype", kind)
-    array = _on_device(subject, address or 0, interface["shape"], interface.get("strides"), kind, x, readonly)
-    if current().device.count > 1 and array.size:
+    if library is None:
+        # Numba names none for the default stream, which also waits for its other streams.
+        named = interface.get("stream")
+        library = partial(named_stream, named) if named else default_stream
+    array = _borrow(
+        subject, address or 0, interface["shape"], interface.get("strides"), kind, readonly, x, library, stream
+    )
+    if stream.device.count > 1 and array.size:
         ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
-        _require_our_gpu(subject, check(cu.cuPointerGetAttribute(ordinal, address)))
-    return array, interface.get("stream")
+        _require_gpu(subject, check(cu.cuPointerGetAttribute(ordinal, address)), stream)
+    return array
 
 
-def _from_dlpack(subject: str, x: Any) -> View:
+def _from_dlpack(
+    subject: str, x: Any, stream: Stream, library: CurrentStream = default_stream, immutable: bool = False
+) -> Array | np.ndarray:
     place, index = x.__dlpack_device__()
     on_host = place in (dlpack.CPU, dlpack.CUDA_HOST)
     if not on_host:
         if place not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
             raise TypeError(f"{subject} is on DLPack device type {int(place)}; it takes a CUDA GPU or the CPU")
-        _require_our_gpu(subject, index)
-    stream = None if on_host else current().stream  # the producer makes that stream wait
+        _require_gpu(subject, index, stream)
+    # The producer makes the stream that it is given wait. A recording cannot, so its replays wait for that one.
+    stream = stream.device.errands if stream.recording else stream
+    handle = None if on_host else stream.handle
     try:
-        capsule = x.__dlpack__(stream=stream, max_version=dlpack.VERSION)
+        capsule = x.__dlpack__(stream=handle, max_version=dlpack.VERSION)
     except TypeError:  # the protocol's way to find a producer from before version 1
-        capsule = x.__dlpack__(stream=stream)
+        capsule = x.__dlpack__(stream=handle)
     address, described, readonly = dlpack.read(subject, capsule)
     if on_host:
-        return numpy_view(address, described, capsule, readonly), None
-    return _on_device(subject, address, described.shape, described.strides, described.dtype, capsule, readonly), None
+        return numpy_view(address, described, capsule, readonly or immutable)
+    geometry = described.shape, described.strides, described.dtype
+    return _borrow(subject, address, *geometry, readonly or immutable, capsule, library, stream)
 
 
-def layout_of(host: np.ndarray) -> Layout:
-    return layout_at(0, host.shape, host.strides, host.dtype)
+def layout_of(x: Array | np.ndarray) -> Layout:
+    """A host array's has its type in this machine's byte order, and no address."""
+    return x.layout if isinstance(x, Array) else layout(x.shape, x.strides, as_dtype("x", x.dtype), 0)
 
 
 def asarray(x: Any) -> Array:
     """An `Array` that shares the memory of another library's device array, and keeps it alive."""
-    array, stream = view("asarray: x", x) or (None, None)
+    access = Access("asarray")
+    array = view("asarray: x", x, access.stream)
     if not isinstance(array, Array):
         raise TypeError(f"asarray: x is a {type(x).__name__} on the host; it takes a device array (see to_device)")
-    if stream:
-        order(stream, current().stream)
+    if array is not x:
+        array.owner.keep()  # type: ignore[attr-defined]
+        access.use("x", array.owner, False)  # the library may have moved to another stream by the first call
     return array

@@ -1,16 +1,26 @@
 """Strided arrays to and from the GPU. The bus carries runs of bytes; rearranging is left to the GPU."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from nbkern.memory import host_pool
-from nbkern.memory.array import Array, copy_into, packed
+from nbkern.memory.array import Array, allocate, copy_into, packed
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
 from nbkern.memory.layout import Layout, dense_layout, layout_at, same_steps
+from nbkern.memory.pipeline import PIPELINED_BYTES, run_in_chunks
 
 _SPARSEST = 4
 """A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""
+
+_GATHERED_BYTES = PIPELINED_BYTES // 8
+"""From this size, a host array that needs rearranging is shared out among the lanes."""
+
+
+def _copy(sources: Sequence[Array], targets: Sequence[Array]) -> None:
+    copy_into(targets[0], sources[0])
 
 
 def _same_run(host: np.ndarray, device: Layout) -> bool:
@@ -24,12 +34,16 @@ def upload(host: np.ndarray) -> Array:
     source = layout_of(host)
     ragged = not source.dense and any(stride % host.itemsize for stride in host.strides)
     if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
-        return upload(host.astype(host.dtype.type, order="K"))
+        if host.nbytes < _GATHERED_BYTES:
+            return upload(host.astype(host.dtype.type, order="K"))
+        result = allocate(dense_layout(host.shape, source.dtype, source.order))
+        run_in_chunks(_copy, [host], [result], source.order)
+        return result
     block = Allocation(source.high - source.low)
     if source.size:
         upload_bytes(block.address, host.ctypes.data + source.low, source.high - source.low)
     address = block.address - source.low
-    return Array(address, layout_at(address, host.shape, host.strides, host.dtype), block)
+    return Array(address, layout_at(address, host.shape, host.strides, source.dtype), block)
 
 
 def upload_into(target: Array, host: np.ndarray) -> None:
@@ -39,14 +53,18 @@ def upload_into(target: Array, host: np.ndarray) -> None:
         upload_bytes(target.address, host.ctypes.data, target.nbytes)
 
 
+def host_result(layout: Layout) -> tuple[np.ndarray, bool]:
+    """A new array with this dense layout, and whether it is large and its pages have never been touched."""
+    if layout.nbytes > DIRECT_BYTES:
+        return host_pool.pageable.empty(layout)
+    return np.ndarray(layout.shape, layout.dtype, strides=layout.strides), False
+
+
 def download(source: Array) -> np.ndarray:
     """A new NumPy array with the values and axis order of `source`."""
     source = source if source.layout.dense else packed(source)
     layout = dense_layout(source.shape, source.dtype, source.layout.order)
-    if layout.nbytes > DIRECT_BYTES:
-        host, fresh = host_pool.pageable.empty(layout)
-    else:
-        host, fresh = np.ndarray(layout.shape, layout.dtype, strides=layout.strides), False
+    host, fresh = host_result(layout)
     if layout.size:
         download_bytes(host.ctypes.data, source.address, layout.nbytes, fresh)
     return host
@@ -60,5 +78,7 @@ def download_into(host: np.ndarray, source: Array) -> None:
         source = packed(source, arranged)
     if _same_run(host, source.layout):
         download_bytes(host.ctypes.data, source.address, source.nbytes)
-    else:
+    elif host.nbytes < _GATHERED_BYTES:
         np.copyto(host, download(source))
+    else:
+        run_in_chunks(_copy, [source], [host], arranged.order)

@@ -1,15 +1,22 @@
-"""The GPU in use, started on first need, and what each thread keeps for it."""
+"""What each thread is working on: its GPU and its stream."""
 
+import contextlib
 import ctypes
 import os
+import sys
 import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from nbkern.errors import CudaError, NoDeviceError
-from nbkern.intrinsics.architecture import OLDEST
+from nbkern.errors import CudaError
 from nbkern.intrinsics.define import SIMULATED
-from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
+from nbkern.runtime import devices, libraries
+from nbkern.runtime.devices import Device
+from nbkern.runtime.driver import check, cu
+from nbkern.runtime.recording import foreign_recording
+from nbkern.runtime.streams import Stream, beside_captures, capturing
 
 CONFIG_BYTES = 56  # sizeof(CUlaunchConfig)
 PARAMETER_SLOTS = 512
@@ -28,90 +35,133 @@ class DeviceInfo:
     simulated: bool
 
 
-class Device:
-    """A GPU's primary context, which PyTorch, CuPy and Numba share."""
-
-    def __init__(self, index: int) -> None:
-        self.index = index
-        self.count: int = check(cu.cuDeviceGetCount())
-        self.name: str = check(cu.cuDeviceGetName(256, index)).split(b"\0")[0].decode()
-        self.capability = (self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR"))
-        self.architecture = 10 * self.capability[0] + self.capability[1]
-        if self.architecture < OLDEST:
-            raise CudaError(f"{self.name} has compute capability {self.architecture / 10}, below {OLDEST / 10}")
-        self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
-        self.memory: int = check(cu.cuDeviceTotalMem(index))
-        self.context = check(cu.cuDevicePrimaryCtxRetain(index))
-        properties = cu.CUmemPoolProps()
-        properties.allocType = cu.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-        properties.location.type, properties.location.id = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE, index
-        self.pool = check(cu.cuMemPoolCreate(properties))
-        # By default the pool gives its memory back at every synchronization.
-        keep = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
-        check(cu.cuMemPoolSetAttribute(self.pool, keep, cu.cuuint64_t(2**64 - 1)))
-
-    def _attribute(self, name: str) -> int:
-        return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name), self.index))
+def _always() -> bool:
+    return True
 
 
 class ThreadState:
-    """A thread's device and stream, and the buffer that it packs launches into."""
+    """A thread's stream on one GPU, and the buffer that it packs launches into."""
 
-    __slots__ = ("buffer", "config", "device", "parameters", "stream")
+    __slots__ = ("buffer", "choices", "config", "device", "may_be_stale", "parameters", "stream", "torch_stream")
 
     def __init__(self, device: Device) -> None:
-        check(cu.cuCtxSetCurrent(device.context))
-        self.device = device
-        self.stream = DEFAULT_STREAM
+        self.device, self.stream = device, device.default
+        self.choices: list[tuple[Stream, bool]] = [(device.default, False)]
+        """The nested `with` blocks: each one's stream, and whether it is nbkern's alone."""
+        self.torch_stream: Callable[[], int] | None = None
+        self.may_be_stale: Callable[[], Any] = _always
         self.buffer = ctypes.create_string_buffer(CONFIG_BYTES + 8 * PARAMETER_SLOTS)
         start = ctypes.addressof(self.buffer)
         self.config = ctypes.c_void_p(start)
         self.parameters = (ctypes.c_void_p * PARAMETER_SLOTS)(*range(start + CONFIG_BYTES, start + len(self.buffer), 8))
 
+    def enter(self, stream: Stream, private: bool = False) -> None:
+        self.choices.append((stream, private))
+        self.update()
 
-_device: Device | None = None
-_inherited = False
-_starting = threading.RLock()
-_local: Any = threading.local()
+    def leave(self) -> None:
+        self.choices.pop()
+        self.update()
+
+    @property
+    def capturing(self) -> bool:
+        """Whether a graph is being recorded, though this thread may have stepped aside from it."""
+        handles = [stream.handle for stream, _ in self.choices]
+        return any(map(capturing, [*handles, self.torch_stream() if self.torch_stream else 0]))
+
+    def update(self) -> None:
+        """Work goes to the chosen stream, unless another library is capturing a graph, which nothing announces."""
+        device, (chosen, private) = self.device, self.choices[-1]
+        self.stream, self.may_be_stale = chosen, _always if device.count > 1 else bool
+        if private:
+            return
+        self.torch_stream = self.torch_stream or libraries.torch_probe(device.index)
+        if self.torch_stream and (handle := self.torch_stream()) and capturing(handle):
+            self.stream = foreign_recording(device, handle)
+        elif chosen is not device.default and capturing(chosen.handle):
+            self.stream = foreign_recording(device, chosen.handle)
+        if self.stream is not device.default or device.count > 1:
+            self.may_be_stale = _always
+        else:  # every call asks, so it is native code
+            self.may_be_stale = self.torch_stream or partial(sys.modules.__contains__, "torch")
 
 
-def _start() -> Device:
-    try:
-        check(cu.cuInit(0))
-        unset, index = cu.cuCtxGetDevice()
-        return Device(0 if unset else int(index))
-    except RuntimeError as error:  # the bindings raise it when there is no driver at all
-        reason = str(error) if isinstance(error, CudaError) else "the NVIDIA driver, libcuda.so.1, did not load"
-        raise NoDeviceError(
-            f"no usable GPU was found ({reason}). Set NUMBA_ENABLE_CUDASIM=1 to run on Numba's simulator instead."
-        ) from None
+local: Any = threading.local()
+"""`local.state` is what `current` last gave this thread."""
+
+_first_choice: list[int] = []
 
 
 def current() -> ThreadState:
-    global _device
     try:
-        return _local.state
+        state = local.state
     except AttributeError:
-        pass
-    if _inherited:
-        raise CudaError("CUDA does not survive a fork: start this process with multiprocessing's 'spawn' method")
-    with _starting:
-        _device = _device or _start()
-    _local.state = ThreadState(_device)
-    return _local.state
+        return _find_state()
+    if state.may_be_stale():
+        if state.device.count > 1 and cu.cuCtxGetDevice()[1] != state.device.index:
+            return _find_state()
+        state.update()
+    return state
 
 
-def started() -> bool:
-    """Whether this process has a context of its own."""
-    return _device is not None and not _inherited
+def _find_state() -> ThreadState:
+    """For the thread's current GPU. A thread that has none gets the one that nbkern was first used on."""
+    devices.count()
+    unset, index = cu.cuCtxGetDevice()
+    if not _first_choice:
+        _first_choice.append(0 if unset else int(index))
+    device = devices.start(_first_choice[0] if unset else int(index))
+    check(cu.cuCtxSetCurrent(device.context))
+    return _use(device)
 
 
-def _after_fork() -> None:
-    global _inherited, _local, _starting
-    _inherited, _local, _starting = _device is not None and not SIMULATED, threading.local(), threading.RLock()
+def _use(device: Device) -> ThreadState:
+    states = vars(local).setdefault("states", {})
+    local.state = states[device] = states.get(device) or ThreadState(device)
+    local.state.update()
+    return local.state
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=lambda: vars(local).clear())
+
+
+@contextlib.contextmanager
+def on_device(device: Device) -> Iterator[None]:
+    outer = vars(local).get("state")
+    check(cu.cuCtxPushCurrent(device.context))
+    try:
+        _use(device)
+        yield
+    finally:
+        cu.cuCtxPopCurrent()
+        vars(local).update(state=outer) if outer else vars(local).pop("state", None)
+
+
+@contextlib.contextmanager
+def aside(stream: Stream | None = None) -> Iterator[Stream]:
+    """For nbkern's own errands, on a stream of its own. They run at once, even while a graph is being recorded."""
+    state = current()
+    with beside_captures():
+        state.enter(stream or state.device.errands, private=True)
+        try:
+            yield state.stream
+        finally:
+            state.leave()
+
+
+def finish_everything() -> bool:
+    """Waits for the whole GPU. While a graph is recorded it can wait only for nbkern's streams, and says False."""
+    state = current()
+    device = state.device
+    with device.quiet:
+        if not (device.open_graphs or state.capturing):
+            check(cu.cuCtxSynchronize())
+            return True
+    with beside_captures():
+        for stream in device.default, device.errands, *(each() for each in device.entered.valuerefs()), device.janitor:
+            if stream:
+                stream.wait()
+    return False
 
 
 def is_available() -> bool:
@@ -126,13 +176,8 @@ def is_available() -> bool:
 def device_info() -> DeviceInfo:
     """The GPU's name, compute capability, multiprocessors and memory."""
     device = current().device
-    free = check(cu.cuMemGetInfo())
+    with beside_captures():
+        free = check(cu.cuMemGetInfo())
     return DeviceInfo(
         device.index, device.name, device.capability, device.multiprocessors, device.memory, free, SIMULATED
     )
-
-
-def synchronize() -> None:
-    """Waits for all work on the GPU."""
-    current()
-    check(cu.cuCtxSynchronize())

@@ -1,12 +1,15 @@
 """The CUDA driver, or its stand-in under the simulator, and its errors."""
 
+import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 from cuda.bindings import driver as bindings
 
 from nbkern.errors import CudaError, OutOfMemoryError
 from nbkern.intrinsics.define import SIMULATED
-from nbkern.runtime.simulator import SimulatedDriver
+from nbkern.runtime.simulated_driver import SimulatedDriver
 
 cu: Any = SimulatedDriver() if SIMULATED else bindings
 
@@ -14,6 +17,23 @@ DEFAULT_STREAM = 1
 """CU_STREAM_LEGACY, which is also how DLPack and the array interface name it."""
 
 _API_VERSION = 12000
+
+initialized = False
+inherited = False
+"""Whether this is a forked child of a process that had initialized CUDA."""
+
+
+def _after_fork() -> None:
+    global inherited
+    inherited = initialized and not SIMULATED
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def usable(exiting: Callable[[], bool] = sys.is_finalizing) -> bool:
+    """Whether a destructor may call the driver."""
+    return not exiting() and not inherited
 
 
 def failure(code: int) -> Exception:

@@ -3,8 +3,9 @@
 import ctypes
 import os
 import struct
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 from numba import types
@@ -12,16 +13,22 @@ from numba import types
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.runtime import compiler
 from nbkern.runtime.cache import cached
-from nbkern.runtime.context import PARAMETER_SLOTS, current
+from nbkern.runtime.context import PARAMETER_SLOTS, current, local
+from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu, entry_point, failure
 from nbkern.runtime.fingerprint import fingerprint
-from nbkern.runtime.simulator import simulate
+from nbkern.runtime.streams import beside_captures
+
+if SIMULATED:
+    from nbkern.runtime.simulator import simulate
 
 Launch = Callable[..., None]
 
 # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
-_functions: dict[str, ctypes.c_void_p] = {}
+_functions: dict[tuple[str, Device], ctypes.c_void_p] = {}
+_loading = threading.RLock()
+os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
 
 def _flat(value: Any) -> Iterator[Any]:
@@ -52,6 +59,7 @@ class Kernel:
         slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
         if words + len(slots) > PARAMETER_SLOTS:
             raise ValueError(f"too many arrays and axes for one kernel: {words + len(slots)} parameters")
+        self._handles: dict[Device, ctypes.c_void_p] = {}
         self._fixed = struct.Struct("<" + "".join(slots))
         # A CUlaunchConfig (grid, block, shared memory; stream; no attributes), then the parameters.
         self._call = struct.Struct(f"<32sQ16x{words}q{self._fixed.size}s")
@@ -59,29 +67,33 @@ class Kernel:
     def ptx(self, architecture: int) -> str:
         return compiler.to_ptx(self.function, self.signature, self.threads, architecture)
 
-    @cached_property
-    def _handle(self) -> ctypes.c_void_p:
-        actual = current().device.architecture
+    def _load(self, device: Device) -> ctypes.c_void_p:
+        if device in self._handles:
+            return self._handles[device]
+        actual = device.architecture
         assumed = min(actual, int(os.environ.get("NBKERN_ARCHITECTURE") or actual))
         key = fingerprint(self.function, self.signature, self.threads, assumed, actual, compiler.toolchain())
-        if key not in _functions:
-            cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
-            module = check(cu.cuModuleLoadData(cubin))
-            function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
-            _functions[key] = ctypes.c_void_p(int(function))
-        return _functions[key]
+        with _loading, beside_captures():
+            if (key, device) not in _functions:
+                cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
+                module = check(cu.cuModuleLoadData(cubin))
+                function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
+                _functions[key, device] = ctypes.c_void_p(int(function))
+        return self._handles.setdefault(device, _functions[key, device])
 
     def configure(self, blocks: int, threads: int, *fixed: Any) -> Launch:
-        """A function that takes the words and queues the kernel on the current stream."""
+        """A function that takes the words and queues the kernel, on the stream that `current` last gave."""
         if SIMULATED:
-            return lambda *words: simulate(self.function, blocks, threads, (words, *fixed))
+            return lambda *words: simulate(self.function, blocks, threads, local.state.stream.handle, (words, *fixed))
         grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), self._fixed.pack(*_flat(fixed))
-        handle, pack, submit = self._handle, self._call.pack_into, _launch_function()
+        device, pack, submit = current().device, self._call.pack_into, _launch_function()
+        handle = self._load(device)
 
         def launch(*words: int) -> None:
-            state = current()
-            pack(state.buffer, 0, grid, state.stream, *words, tail)
-            code = submit(state.config, handle, state.parameters, None)
+            state = local.state
+            function = handle if state.device is device else self._load(state.device)
+            pack(state.buffer, 0, grid, state.stream.handle, *words, tail)
+            code = submit(state.config, function, state.parameters, None)
             if code:
                 raise failure(code)
 

@@ -1,124 +1,88 @@
-"""What Numba's simulator lacks: a driver. Device memory is host memory, and all work is done at once."""
+"""Kernels on Numba's simulator, users' own included."""
 
-import ctypes
-import itertools
+import copy
+import os
+import signal
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from cuda.bindings import driver as bindings
 from numba import cuda
+from numba.cuda.simulator.kernel import FakeCUDAKernel
+from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
-_OK = bindings.CUresult.CUDA_SUCCESS
-_MEMORY = 4 << 30
-_POISON = 0xCD  # so that reading unwritten memory shows
-_ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5, "MULTIPROCESSOR_COUNT": 2}
-_NOTHING_TO_DO = (
-    "cuInit cuCtxSetCurrent cuCtxSynchronize cuStreamSynchronize cuStreamWaitEvent cuEventRecord cuEventSynchronize "
-    "cuEventDestroy cuMemPoolSetAttribute cuMemPoolTrimTo"
-)
-_MAKE_HANDLES = "cuDevicePrimaryCtxRetain cuStreamCreate cuEventCreate cuMemPoolCreate"
+from nbkern.runtime.driver import DEFAULT_STREAM, cu
 
-launch_lock = threading.Lock()
+_configure, _run = FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__
+_launching = threading.Lock()
 """Two launches at once crash the simulator."""
 
-
-class SimulatedDriver:
-    """The calls of `cuda.bindings.driver` that nbkern makes."""
-
-    def __init__(self) -> None:
-        self._device: dict[int, np.ndarray] = {}
-        self._pinned: dict[int, np.ndarray] = {}
-        self._callbacks: list[Any] = []
-        handles = itertools.count(16)
-        vars(self).update(dict.fromkeys(_NOTHING_TO_DO.split(), lambda *given: (_OK,)))
-        vars(self).update(dict.fromkeys(_MAKE_HANDLES.split(), lambda *given: (_OK, next(handles))))
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("cu") and name != "cuuint64_t":
-            raise AttributeError(f"the simulator has no {name}")
-        return getattr(bindings, name)
-
-    def cuGetErrorString(self, code: Any) -> tuple[Any, ...]:
-        return _OK, b"on the simulator"
-
-    def cuGetProcAddress(self, name: bytes, version: int, flags: int) -> tuple[Any, ...]:
-        function = getattr(self, name.decode())
-        # Four words cover every call that is made by address; the surplus is ignored.
-        self._callbacks.append(
-            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(lambda *given: function(*given)[0])
-        )
-        return _OK, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value
-
-    def cuDriverGetVersion(self) -> tuple[Any, ...]:
-        return _OK, 0
-
-    def cuDeviceGetCount(self) -> tuple[Any, ...]:
-        return _OK, 1
-
-    def cuCtxGetDevice(self) -> tuple[Any, ...]:
-        return _OK, 0
-
-    def cuDeviceGetName(self, length: int, device: int) -> tuple[Any, ...]:
-        return _OK, b"Numba CUDA simulator"
-
-    def cuDeviceGetAttribute(self, attribute: Any, device: int) -> tuple[Any, ...]:
-        return _OK, _ATTRIBUTES[attribute.name.removeprefix("CU_DEVICE_ATTRIBUTE_")]
-
-    def cuDeviceTotalMem(self, device: int) -> tuple[Any, ...]:
-        return _OK, _MEMORY
-
-    def cuMemGetInfo(self) -> tuple[Any, ...]:
-        return _OK, _MEMORY - sum(block.size for block in list(self._device.values())), _MEMORY
-
-    def _allocate(self, blocks: dict[int, np.ndarray], size: int) -> tuple[Any, ...]:
-        if size > _MEMORY:
-            return bindings.CUresult.CUDA_ERROR_OUT_OF_MEMORY, 0
-        block = np.full(size + 256, _POISON, np.uint8)
-        skip = -block.ctypes.data % 256
-        blocks[block.ctypes.data + skip] = block[skip : skip + size]
-        return _OK, block.ctypes.data + skip
-
-    def cuMemAllocFromPoolAsync(self, size: int, pool: Any, stream: int) -> tuple[Any, ...]:
-        return self._allocate(self._device, size)
-
-    def cuMemHostAlloc(self, size: int, flags: int) -> tuple[Any, ...]:
-        return self._allocate(self._pinned, size)
-
-    def cuMemFreeAsync(self, address: int, stream: int) -> tuple[Any, ...]:
-        del self._device[address]
-        return (_OK,)
-
-    def cuMemFreeHost(self, address: int) -> tuple[Any, ...]:
-        del self._pinned[address]
-        return (_OK,)
-
-    def cuPointerGetAttribute(self, attribute: Any, address: int) -> tuple[Any, ...]:
-        if any(0 <= address - start < block.size for start, block in list(self._pinned.items())):
-            return _OK, bindings.CUmemorytype.CU_MEMORYTYPE_HOST
-        return bindings.CUresult.CUDA_ERROR_INVALID_VALUE, 0
-
-    def cuMemsetD8Async(self, address: int, value: int, size: int, stream: int) -> tuple[Any, ...]:
-        ctypes.memset(address, value, size)
-        return (_OK,)
-
-    def cuMemcpyHtoDAsync(self, target: int, source: int, size: int, stream: int) -> tuple[Any, ...]:
-        ctypes.memmove(target, source, size)
-        return (_OK,)
-
-    cuMemcpyDtoHAsync = cuMemcpyHtoDAsync
-
-
-def simulate(kernel: Callable[..., None], blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-    def quietly() -> None:
-        with np.errstate(all="ignore"):  # a GPU overflows in silence
-            kernel(*arguments)
-
-    with launch_lock:
-        cuda.jit(quietly)[blocks, threads]()
+os.register_at_fork(before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_launching.release)
 
 
 def in_kernel() -> bool:
     """Whether the caller is a thread of a simulated kernel."""
     return hasattr(threading.current_thread(), "threadIdx")
+
+
+class SimulatedStream(cuda.stream):
+    """The simulator's own streams have no handles."""
+
+    def __init__(self, handle: int) -> None:
+        self.handle = handle
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+
+def _configured(kernel: Any, configuration: Sequence[Any]) -> Any:
+    kernel = _configure(copy.copy(kernel), configuration)
+    kernel.stream = getattr(configuration[2], "handle", 0) if len(configuration) > 2 else 0
+    return kernel
+
+
+def _launch(kernel: Any, *arguments: Any) -> Any:
+    if kernel._device or in_kernel():
+        return _run(kernel, *arguments)
+    for each in arguments:  # as Numba does on a GPU
+        if type(each).__module__.startswith("nbkern."):
+            each.__dlpack__(stream=kernel.stream, max_version=(1, 0))
+
+    def work() -> None:
+        with _launching:
+            _run(kernel, *arguments)
+
+    return cu.submit(kernel.stream or DEFAULT_STREAM, work)
+
+
+# The simulator ignores streams, so without this a user's kernel would run while a Graph records, and never again.
+FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__ = _configured, _launch
+# This replaces `cuda` in a module while one of its kernels runs, and another thread may be defining one there.
+FakeCUDAModule.jit = staticmethod(cuda.jit)
+
+
+def simulate(kernel: Callable[..., None], blocks: int, threads: int, handle: int, arguments: Sequence[Any]) -> None:
+    def quietly() -> None:
+        with np.errstate(all="ignore"):  # a GPU overflows in silence
+            kernel(*arguments)
+
+    cuda.jit(quietly)[blocks, threads, SimulatedStream(handle)]()
+
+
+def uninterrupted(native: Callable[..., int]) -> Callable[..., int]:
+    """For native code that calls the stand-in driver, which is Python and would swallow Ctrl-C, and the call too."""
+
+    def run(*arguments: int) -> int:
+        if threading.current_thread() is not threading.main_thread():
+            return native(*arguments)
+        caught: list[int] = []
+        before = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+        try:
+            return native(*arguments)
+        finally:
+            signal.signal(signal.SIGINT, before)
+            if caught:
+                signal.raise_signal(signal.SIGINT)
+
+    return run

@@ -26,9 +26,9 @@ def _own(ours: Callable[..., Any], theirs: Callable[..., Any], exact: Callable[.
 
 
 def _direct(name: str, theirs: Callable[..., Any], arrays: list[nk.Array]) -> Contender:
-    """With no wrapper around the peer's call that ours does not have."""
+    """With no wrapper around the peer's call that ours does not have, and on arrays of its own."""
     module = library(name)
-    return Contender(theirs(module), [[module.from_dlpack(each) for each in arrays]])
+    return Contender(theirs(module), [[module.from_dlpack(each.copy()) for each in arrays]])
 
 
 @cuda.jit

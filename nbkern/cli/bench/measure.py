@@ -16,6 +16,7 @@ def _floor(case: Case) -> float:
         case.device_bytes and case.device_bytes / timing.copy_rate(),
         case.bus_bytes and case.bus_bytes / timing.bus_rate(),
         case.operations and case.operations / timing.product_rate(),
+        *case.overlapped.values(),
     )
 
 
@@ -44,6 +45,7 @@ def measure(row: Row) -> dict[str, Any]:
         "clock": "wall" if row.wall else "device",
         "time": ours,
         "floor": floor or None,
+        "parts": {name: 1e6 * seconds for name, seconds in case.overlapped.items()},
         "peers": {name: peers.get(name) for name in case.peers},
         "target": f"{row.of_floor:.0%} of floor" if row.of_floor else f"{row.times_peer:g}x",
         "met": fast_enough if peers or row.of_floor else None,

@@ -1,0 +1,131 @@
+"""Uploads that run ahead of the work on them."""
+
+import operator
+import queue
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+import numpy as np
+
+from nbkern.elementwise.copy import to_device
+from nbkern.memory.array import Array
+from nbkern.runtime.context import aside, current, on_device
+from nbkern.runtime.devices import Device
+from nbkern.runtime.driver import usable
+from nbkern.runtime.streams import Event, Stream
+
+_PATIENCE_SECONDS = 2
+"""A source that is blocked cannot be stopped. Its thread then ends by itself, as soon as the source returns."""
+
+
+def _uploaded(batch: Any, made: list[Array]) -> Any:
+    if isinstance(batch, Mapping):
+        return {key: _uploaded(value, made) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        items = [_uploaded(each, made) for each in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else tuple(items) if isinstance(batch, tuple) else items
+    is_array = any(hasattr(type(batch), name) for name in ("__array__", "__dlpack__", "__cuda_array_interface__"))
+    if not is_array or isinstance(batch, np.generic) or (isinstance(batch, np.ndarray) and batch.dtype.kind in "OSUT"):
+        return batch
+    made.append(to_device(batch))
+    return made[-1]
+
+
+class _Feeder:
+    """The thread's side. It does not refer to the `Prefetcher`, so that dropping that stops it."""
+
+    def __init__(self, source: Iterator[Any], device: Device, depth: int) -> None:
+        self.stopped = False
+        self.permits: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
+        """One for each upload, with the work that has to finish first: the host may be far ahead of the GPU."""
+        self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        for _ in range(depth):
+            self.permits.put(None)
+        self.thread = threading.Thread(target=self._feed, args=(source, device), name="nbkern prefetch", daemon=True)
+
+    def _feed(self, source: Iterator[Any], device: Device) -> None:
+        try:
+            with on_device(device):
+                stream = Stream.new(device)
+                while self._feed_one(source, stream):
+                    pass
+        except BaseException as error:
+            self.ready.put((None, error))
+
+    def _feed_one(self, source: Iterator[Any], stream: Stream) -> bool:
+        earlier = self.permits.get()
+        batch = None if self.stopped else next(source)
+        if self.stopped:
+            return False
+        made: list[Array] = []
+        with aside(stream):
+            if earlier:
+                earlier.wait()
+            batch = _uploaded(batch, made)
+            stream.wait()
+        for array in made:
+            array.owner.hand_to(None)  # or its first use would wait for the uploads after it
+        self.ready.put((batch, None))
+        return True
+
+    def stop(self) -> None:
+        self.stopped = True
+        self.permits.put(None)
+        if usable() and self.thread is not threading.current_thread():
+            self.thread.join(_PATIENCE_SECONDS)
+        self.ready, waited_on = queue.SimpleQueue(), self.ready
+        waited_on.put((None, StopIteration()))
+
+
+class Prefetcher:
+    """What `prefetch` returns: an iterator, which stops its thread when it ends, is closed or is dropped."""
+
+    def __init__(self, source: Iterator[Any], depth: int) -> None:
+        self._feeder = _Feeder(source, current().device, depth)
+        self._feeder.thread.start()
+        self._stop = weakref.finalize(self, self._feeder.stop)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        stream = current().stream
+        if stream.recording:
+            raise ValueError("prefetch: a graph is being recorded, and cannot hold transfers; take the batch before")
+        if not self._stop.alive:
+            raise StopIteration
+        batch, error = self._feeder.ready.get()
+        if error is None:
+            self._feeder.permits.put(Event(stream.handle))
+            return batch
+        self.close()
+        try:
+            raise error
+        finally:
+            del error  # it would be in a cycle with this frame
+
+    def close(self) -> None:
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *raised: Any) -> None:
+        self.close()
+
+
+def prefetch(batches: Iterable[Any], depth: int = 2) -> Prefetcher:
+    """Yields device copies of host batches, uploading up to `depth` of them ahead of the work on them.
+
+    A batch is an array, or tuples, lists and dicts of them; anything else in it is passed on as it is. `batches` is
+    read on another thread, and its exception is raised here in its turn.
+    """
+    if isinstance(depth, bool) or not hasattr(depth, "__index__"):
+        raise TypeError(f"prefetch: depth is a {type(depth).__name__}; it takes an integer")
+    if depth < 1:
+        raise ValueError(f"prefetch: depth is {depth}; it takes 1 or more")
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise TypeError(f"prefetch: batches is a {type(batches).__name__}; it takes an iterable")
+    return Prefetcher(iter(batches), operator.index(depth))

@@ -1,0 +1,104 @@
+"""Which streams have work queued on a piece of device memory, so that work on other streams can wait for it."""
+
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from nbkern.runtime.driver import check, cu
+from nbkern.runtime.libraries import CurrentStream
+from nbkern.runtime.streams import Stream
+
+_MOST_IDLE_READERS = 8
+
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+class Memory:
+    """What an `Array` and all its views lie in."""
+
+    home: Stream
+    """The stream that it was made on."""
+    sole: Stream | None = None
+    """The one stream that is using it, if it is shared with no other stream or library. The rest is then unset."""
+    writer: Stream | None = None
+    users: tuple[Stream, ...] = ()
+    """The writer, and the readers, which have waited for it."""
+    sharers: Any = None
+    """For each holder in another library, the current streams that every call is ordered with, before and after."""
+    exported = False
+    """Whether it has ever been handed to another library, and so may be in use on any stream."""
+    in_torch = False
+    lent = False
+    """Whether it is another library's, which must not reuse it too soon; see `protect`."""
+
+    def is_ready(self, stream: Stream, write: bool) -> bool:
+        """Whether a launch on `stream` needs nothing before it or after it."""
+        users = self.users
+        if not (stream is self.writer and len(users) == 1 if write else stream in users):
+            return False
+        if self.sharers:
+            for libraries in tuple(self.sharers.values()):
+                for now in libraries:
+                    if now(stream.device.index) != stream.handle:
+                        return False
+        return True
+
+    def claim(self, stream: Stream, write: bool) -> None:
+        """Makes `stream` wait for the last write, and before a write for the reads as well."""
+        with lock:
+            writer, users = self.pending()
+            # Other threads now come here, and so wait for the lock.
+            self.sole, self.users = None, ()
+            try:
+                for other in users if write else () if writer is None or stream in users else (writer,):
+                    if other is not stream:
+                        other.precede(stream.handle)
+                if write:
+                    writer, users = stream, (stream,)
+                elif stream not in users:
+                    users = (*_busy(users), stream)
+            finally:
+                self._set(writer, users)
+
+    def hand_to(self, stream: Stream | None) -> None:
+        """From now on only `stream` has work on it. The caller has seen to the earlier work."""
+        with lock:
+            self._set(stream, (stream,) if stream else ())
+
+    def share(self, holder: object, streams: Sequence[CurrentStream]) -> None:
+        with lock:
+            self.exported = True
+            self.sharers = {} if self.sharers is None else self.sharers
+            self.sharers[holder] = streams
+            self._set(*self.pending())
+
+    def pending(self) -> tuple[Stream | None, tuple[Stream, ...]]:
+        return (self.sole, (self.sole,)) if self.sole else (self.writer, self.users)
+
+    def _set(self, writer: Stream | None, users: tuple[Stream, ...]) -> None:
+        if users == (writer,) and not self.sharers:
+            self.sole, self.writer, self.users = writer, None, ()
+        else:
+            self.sole, self.writer, self.users = None, writer if writer in users else None, users
+
+    def protect(self, stream: Stream) -> bool:
+        """Asks its library not to reuse it before the work on `stream` so far is done. False if it cannot."""
+        return False
+
+
+def _busy(users: tuple[Stream, ...]) -> Sequence[Stream]:
+    """A program that makes a stream for each step would otherwise collect them all."""
+    if len(users) <= _MOST_IDLE_READERS:
+        return users
+    return [each for each in users if each.entries or ((last := each.mark()) and not last.passed())]
+
+
+class UnknownStream(Stream):
+    """A stream whose handle may be gone by now. The only way to follow it is to wait for the whole GPU."""
+
+    def mark(self) -> None:
+        with self.device.quiet:
+            self.device.quiet.wait_for(lambda: not self.device.open_graphs)
+            check(cu.cuCtxSynchronize())
