@@ -53,6 +53,8 @@ def main(architectures, share, shares):
                     print(f"{name} spills on sm_{architecture}")
                 if ".f64" in ptx and not wide:
                     print(f"{name} has float64 on sm_{architecture}")
+                if ("griddepcontrol.wait" in ptx) != (architecture >= 90) or "ld.global.nc" in ptx:
+                    print(f"{name} may read before the kernel before it has ended, on sm_{architecture}")
                 if re.search(r"\b(div|rem)\.[su]64", ptx):
                     print(f"{name} has a 64-bit division on sm_{architecture}")
     print(len(done), "kernels")

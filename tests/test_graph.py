@@ -199,7 +199,7 @@ def test_everything_else_goes_on_during_a_recording():
         nk.synchronize()
         nk.empty_cache()
         with pytest.raises(nk.OutOfMemoryError):
-            nk.empty(nk.device_info().total_memory - 1, "uint8")
+            nk.empty(nk.device_info().total_memory + 1, "uint8")
         with nk.stream():
             y += 1
     graph.replay()
@@ -243,9 +243,9 @@ def test_a_users_kernel_in_a_graph():
 
 
 @pytest.mark.parametrize("key", [np.s_[::2, 1], np.s_[::-1, 0], np.s_[2], np.s_[:0, 0]])
-@pytest.mark.parametrize("dtype", ["float16", "float64", "int32"])
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.gpu), "float64", "int32"])
 def test_a_users_kernel_takes_views(key, dtype):
     values = np.arange(24).reshape(6, 4).astype(dtype)
     out = nk.zeros(values.shape, dtype)
     square[1, 32](nk.to_device(values)[key], out[key])
-    np.testing.assert_array_equal(out[key], values[key] ** 2)
+    np.testing.assert_array_equal(np.asarray(out[key], float), (values[key] ** 2).astype(float))

@@ -257,7 +257,7 @@ def test_inside_a_torch_graph(torch, stall):
     for _ in range(500):  # the driver reports it from another thread
         nk.empty_cache()
         time.sleep(0.01 * bool(current().device.captures))
-    assert not current().device.captures and not counter.owner.sharers
+    assert not current().device.captures
 
 
 def test_a_torch_graph_that_forks(torch):
@@ -275,7 +275,8 @@ def test_a_torch_graph_that_forks(torch):
 
 def test_other_threads_work_during_a_torch_graph(torch):
     def elsewhere():
-        nk.pinned_empty(12345)
+        nk.to_device(nk.pinned_empty(12345))
+        assert nk.add(np.ones(3), 1).all() and nk.matmul(np.ones((3, 5)), np.ones(5)).all()
         large = nk.relu(np.ones(1 << 24, "f4"))
         return holds_only(nk.fuse(lambda x: x + 0.875)(next(nk.prefetch([large]))), 1.875)
 

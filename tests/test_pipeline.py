@@ -1,4 +1,4 @@
-"""Elementwise calls on large host arrays. The buffers are shrunk, so that small arrays count as large."""
+"""Elementwise calls on large host arrays. The thresholds are lowered, so that small arrays count as large."""
 
 import signal
 
@@ -7,7 +7,7 @@ import pytest
 from support import LAYOUTS, Placed, filled, races
 
 import nbkern as nk
-from nbkern.memory import lanes, pipeline, transfer
+from nbkern.memory import helpers, pipeline
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
@@ -17,12 +17,11 @@ MIB = 1 << 20
 @pytest.fixture
 def chunked(monkeypatch):
     """The number of chunks that have been started."""
-    monkeypatch.setattr(lanes, "usable", lambda: 3)
-    monkeypatch.setattr(transfer, "_GATHERED_BYTES", 512)
-    for name, size in ("PIPELINED_BYTES", 1024), ("SMALLEST_CHUNK", 256), ("BUFFER_BYTES", 4096):
+    monkeypatch.setattr(helpers, "SMALLEST_SHARE", 64)
+    for name, size in ("PIPELINED_BYTES", 1024), ("CHUNK_BYTES", 400), ("ONE_WAY_CHUNKS", 2):
         monkeypatch.setattr(pipeline, name, size)
-    started, start = [], pipeline._Job._start
-    monkeypatch.setattr(pipeline._Job, "_start", lambda *given: started.append(1) or start(*given))
+    started, chunks = [], pipeline.chunks
+    monkeypatch.setattr(pipeline, "chunks", lambda *given: (started.append(1) or key for key in chunks(*given)))
     return started.__len__
 
 
@@ -36,11 +35,10 @@ def test_chunks_tile_any_shape():
         shape = tuple(random.choice([1, 2, 3, 7, 300], random.integers(1, 4), p=[0.2, 0.2, 0.3, 0.25, 0.05]).tolist())
         order, most = tuple(random.permutation(len(shape)).tolist()), int(random.integers(20, 700))
         hits = np.zeros([shape[axis] for axis in order], int).transpose(np.argsort(order))
-        count, keys = pipeline.chunks(shape, order, most)
-        for key in (keys := list(keys)):
+        for key in pipeline.chunks(shape, order, most):
             hits[key] += 1
             assert hits[key].size <= most and hits[key].transpose(order).flags.c_contiguous
-        assert (hits == 1).all() and len(keys) == count
+        assert (hits == 1).all()
 
 
 @pytest.mark.parametrize("source", LAYOUTS)
@@ -71,7 +69,7 @@ def test_unusual_host_arrays(chunked, tmp_path):
     for out in np.zeros(values.shape, ">f4"), np.load(tmp_path / "values.npy", "r+"), fields["value"], pinned:
         np.testing.assert_array_equal(nk.add(values, 2, out=out), values + 2)
         np.testing.assert_array_equal(nk.to_host(nk.to_device(values), out=out), values)
-    assert chunked() > 40
+    assert chunked() > 30
 
 
 def test_broadcasting_and_mixed_places(chunked):

@@ -1,5 +1,6 @@
 """nbkern's arrays across streams and threads. A race is forced by stalling the stream that must go first."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,7 +169,7 @@ def test_a_claim_between_the_check_and_the_launch(stall, monkeypatch):
     with nk.stream():
         x, source = filled(0), filled(1, 32)
         nk.add(source, 0, out=x[:32])
-        key = source.layout, int, x[:32].layout
+        key = x[:32].layout, source.layout, int
         launch, *rest = add._shortcuts[key]
 
         def late_launch(*words):
@@ -196,6 +197,21 @@ def test_threads_on_their_own_streams():
     with ThreadPoolExecutor(4) as pool:
         steps = max(pool.map(work, range(4)))
     np.testing.assert_array_equal(totals, np.tile(2 * steps * np.arange(4)[:, None], 8))
+
+
+@races
+def test_an_array_in_a_reference_cycle(stall, value):
+    """The collector finalizes the array and all that only it refers to, in any order."""
+    cycle = [filled(value)]
+    cycle.append(cycle)
+    with nk.stream():
+        stall()
+        cycle[0][...] = 7
+    del cycle
+    gc.collect()
+    others = overwrite_free_memory()
+    nk.synchronize()
+    assert all(holds_only(each, 0) for each in others)
 
 
 def test_a_stream_for_each_step_is_not_remembered():

@@ -8,7 +8,7 @@ import numpy as np
 from nbkern.dispatch.overlap import overlaps, same_elements
 from nbkern.dtypes import as_dtype
 from nbkern.memory.array import Array, allocate, copy_into
-from nbkern.memory.interchange import layout_of, view
+from nbkern.memory.interchange import layout_of, viewer
 from nbkern.memory.layout import Layout, Shape
 from nbkern.memory.transfer import download, download_into, upload, upload_into
 from nbkern.runtime.access import Access
@@ -30,7 +30,7 @@ class Call(Access):
 
     def _view(self, name: str, x: Any, write: bool) -> AnyArray | None:
         stream = self.stream
-        array = x if type(x) is Array else view(f"{self.operation}: {name}", x, stream)
+        array = x if type(x) is Array else viewer(x.__class__)(f"{self.operation}: {name}", x, stream)
         if not isinstance(array, Array):
             if stream.recording and array is not None:
                 raise self._not_in_a_graph(f"{name} is")
@@ -40,7 +40,7 @@ class Call(Access):
             array.owner.keep()  # type: ignore[attr-defined]
             self.use(name, array.owner, write)
         else:
-            self.borrow(array.owner, array.owner.library(stream.device.index))  # type: ignore[attr-defined]
+            self.borrow(array.owner)
         return array
 
     def _not_in_a_graph(self, subject: str) -> ValueError:
@@ -72,6 +72,10 @@ class Call(Access):
 
     def input(self, name: str, x: Any) -> Array:
         """An input on the device."""
+        if type(x) is Array and x.owner.sole is self.stream and not self.on_host:
+            self.on_host = False
+            self._used.append((x.owner, False))
+            return x
         array = self.array(name, x)
         return array if isinstance(array, Array) else upload(array)
 

@@ -81,22 +81,22 @@ class Map:
         """
         stream = current().stream
         marks = stream.marks
-        key: list[Any] = []
+        key: tuple[Any, ...]
+        if type(out) is Array and (out.owner.sole is stream or ordered or out.owner.is_ready(stream, True)):
+            key = (Array if out.readonly else out.layout,)
+        else:
+            key = (type(out),)
         words = []
         for x in inputs:
             if type(x) is Array and (x.owner.sole is stream or ordered or x.owner.is_ready(stream, False)):
-                key.append(x.layout)
+                key += (x.layout,)
                 words.append(x.address)
             else:
-                key.append(type(x))
+                key += (type(x),)
                 words.append(x)
-        if type(out) is Array and (out.owner.sole is stream or ordered or out.owner.is_ready(stream, True)):
-            key.append(Array if out.readonly else out.layout)
-        else:
-            key.append(type(out))
-        plan = self._shortcuts.get(tuple(key))
+        plan = self._shortcuts.get(key)
         if plan is None:
-            return self._first_or_foreign(inputs, out, tuple(key))
+            return self._first_or_foreign(inputs, out, key)
         launch, scalars, new, hazards = plan
         if scalars:
             for i, to_word in scalars:
@@ -118,7 +118,7 @@ class Map:
         if Array not in key and (out is None or type(out) is Array) and _DIRECT.issuperset(map(type, inputs)):
             returned = self.dispatch(call, inputs, out)
             if type(returned) is Array:
-                plan = self._plan(key[:-1], (returned.layout,))
+                plan = self._plan(key[1:], (returned.layout,))
                 new, hazards = (returned.layout, ()) if out is None else (None, plan.hazards)
                 _remember(self._shortcuts, key, (plan.launch, plan.scalars, new, hazards))
             return returned

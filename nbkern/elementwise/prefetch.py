@@ -15,6 +15,7 @@ from nbkern.runtime.context import aside, current, on_device
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import usable
 from nbkern.runtime.streams import Event, Stream
+from nbkern.runtime.usage import lock
 
 _PATIENCE_SECONDS = 2
 """A source that is blocked cannot be stopped. Its thread then ends by itself, as soon as the source returns."""
@@ -49,8 +50,12 @@ class _Feeder:
         try:
             with on_device(device):
                 stream = Stream.new(device)
-                while self._feed_one(source, stream):
-                    pass
+                try:
+                    while self._feed_one(source, stream):
+                        pass
+                finally:
+                    with lock:
+                        stream.leave()
         except BaseException as error:
             self.ready.put((None, error))
 

@@ -1,6 +1,5 @@
 """Elementwise calls whose host arrays are too large to send whole."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -24,10 +23,13 @@ def _lands_on_host(call: Call, target: AnyArray | None) -> bool:
 
 def might_stream(operands: Sequence[Any]) -> bool:
     """False is certain, and quick."""
-    if np.ndarray not in map(type, operands):
-        return False
-    sizes = {x.shape: x.size for x in operands if isinstance(x, Array | np.ndarray)}
-    return math.prod(sizes.values()) * 8 * (len(operands) + 1) >= pipeline.PIPELINED_BYTES
+    most, shape, on_host = 8 * (len(operands) + 1), None, False
+    for x in operands:
+        if type(x) is np.ndarray or type(x) is Array:
+            on_host |= type(x) is np.ndarray
+            if x.shape != shape:
+                most, shape = most * x.size, x.shape
+    return on_host and most >= pipeline.PIPELINED_BYTES
 
 
 def should_stream(call: Call, operands: Sequence[Any], targets: Sequence[Any], layouts: Sequence[Layout]) -> bool:
@@ -42,7 +44,8 @@ def stream_through(
 ) -> list[Any]:  # fmt: skip
     """The rest of `call`."""
     operands = [_without_repeats(x) if type(x) is np.ndarray else x for x in operands]
-    operands = [upload(x) if type(x) is np.ndarray and x.nbytes < pipeline.SMALLEST_CHUNK else x for x in operands]
+    small = pipeline.CHUNK_BYTES // 4
+    operands = [upload(x) if type(x) is np.ndarray and x.nbytes <= small else x for x in operands]
     on_host, on_device = [x for x in operands if type(x) is np.ndarray], [x for x in operands if type(x) is Array]
     results: list[Any] = []
     fresh = False
@@ -55,8 +58,5 @@ def stream_through(
             result, fresh = host_result(layout)
         call.deliver(result, result if target is None else target, result if target is None else out)
         results.append(result)
-    if on_host or any(type(each) is np.ndarray for each in results):
-        pipeline.run_in_chunks(run, operands, results, layouts[0].order, fresh)
-    else:
-        run(operands, results)
+    pipeline.run_in_chunks(run, operands, results, layouts[0].order, fresh)
     return call.finish()

@@ -10,6 +10,8 @@ from numba.cuda import cgutils
 from nbkern.intrinsics.define import typed
 
 OLDEST = 75
+EARLY_START = 90
+"""The first whose kernels can start before the one before them has ended."""
 
 
 def _emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:

@@ -1,12 +1,13 @@
 """nbkern's device array."""
 
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 
 from nbkern.dtypes import BFLOAT16, FP8
-from nbkern.intrinsics.define import SIMULATED
+from nbkern.intrinsics.define import SIMULATED, array_type
 from nbkern.memory import dlpack, export, views
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.host_pool import numpy_view
@@ -175,6 +176,11 @@ class Array:
             "version": 3,
         }
 
+    @property
+    def _numba_type_(self) -> Any:
+        """Spares each launch of a user's kernel an export."""
+        return _numba_type(self.layout, self.readonly)
+
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if SIMULATED else (dlpack.CUDA, self.device)
 
@@ -196,9 +202,16 @@ class Array:
             return dlpack.write(on_host, host, (dlpack.CPU, 0), max_version, copied=True)
         with export.at_home(self.owner):
             shared = duplicate(self) if copy else self
-            lease = export.Lease(shared, shared.owner, not shared.readonly, stream)
+            export.through_dlpack(shared.owner, not shared.readonly, stream)
         on_device = dlpack.Imported(shared.address, shared.layout, shared.readonly)
-        return dlpack.write(on_device, lease, here, max_version, copied=bool(copy))
+        return dlpack.write(on_device, shared, here, max_version, copied=bool(copy))
+
+
+@lru_cache(maxsize=1024)
+def _numba_type(layout: Layout, readonly: bool) -> Any:
+    axes = range(len(layout.shape))
+    order = "C" if layout.follows(axes) else "F" if layout.follows(axes[::-1]) else "A"
+    return array_type(layout.dtype, len(axes), order, readonly)
 
 
 def allocate(layout: Layout, stream: Stream | None = None) -> Array:

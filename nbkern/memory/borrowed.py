@@ -4,8 +4,9 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from nbkern.memory.layout import Layout
 from nbkern.runtime.libraries import CurrentStream, torch_stream
-from nbkern.runtime.streams import Stream
+from nbkern.runtime.streams import Stream, beside_captures
 from nbkern.runtime.usage import Memory
 
 
@@ -14,14 +15,18 @@ class Borrowed(Memory):
 
     lent = True
 
-    def __init__(self, keeper: Any, address: int, size: int, library: CurrentStream, stream: Stream) -> None:
-        self.keeper, self.address, self.size, self.library = keeper, address, size, library
-        self.home = stream
+    def __init__(self, keeper: Any, address: int, layout: Layout, library: CurrentStream, stream: Stream) -> None:
+        self.keeper, self.address, self.layout = keeper, address, layout
+        self.library, self.home = library, stream
         self.sole = None if stream.recording else stream
+
+    @property
+    def size(self) -> int:
+        return self.layout.high - self.layout.low
 
     def keep(self) -> None:
         """For use beyond one call, from now on with `Access.use`."""
-        self.share(None, (self.library,))
+        self.share((self.library,))
         if self.home.recording:
             self.home = self.home.device.default
 
@@ -48,3 +53,12 @@ class BorrowedTensor(Borrowed):
             self.keeper.record_stream(_torch_stream_object(index, handle))
             self._protected_on = handle
         return True
+
+
+class BorrowedFromJax(Borrowed):
+    def protect(self, stream: Stream) -> bool:
+        """JAX refuses to donate an array that is being held, and has no stream to make wait. So the call waits."""
+        if not self.sharers:
+            with beside_captures():
+                stream.wait()
+        return not self.sharers

@@ -150,15 +150,14 @@ def settle(all_spares: bool = False) -> None:
     """Waits for the GPU, and frees what was waiting for that."""
     errands = current().device.errands
     with _tidying:
-        returns = _tidy(errands, all_spares)
+        returns = _tidy(errands, all_spares) if all_spares or errands.dropped else _returns(errands.device)
         waiting, returns.quarantined, returns.quarantined_bytes = returns.quarantined, [], 0
     finished = False
     try:
         finished = finish_everything()
     finally:
         errands.dropped.extend([Dropped(each.address, each.size, ()) for each in waiting] if finished else waiting)
-    with beside_captures():
-        holds.let_go()
+    holds.let_go()
 
 
 def trim() -> None:
@@ -174,14 +173,13 @@ def _from_driver(size: int, stream: Stream) -> int:
     if _tidy(stream).quarantine_is_full and not device.open_graphs and stream is not device.errands:
         settle()
         _tidy(stream)
-    for remedy in trim, _collect_and_trim, None:
+    for remedy in trim, _collect_and_trim, trim:  # a failed request can leave the pool holding all the rest
         if size <= device.memory:
             with beside_captures():
                 returned = cu.cuMemAllocFromPoolAsync(size, device.pool, stream.handle)
             if returned[0] != cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
                 return int(check(returned))
-        if remedy:
-            remedy()
+        remedy()
     raise OutOfMemoryError(
         f"cannot allocate {size / 2**20:,.1f} MiB on {device.name}: "
         f"{device_info().free_memory / 2**20:,.0f} of its {device.memory / 2**20:,.0f} MiB are free"

@@ -11,7 +11,7 @@ from nbkern.dtypes import as_dtype
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.memory import dlpack
 from nbkern.memory.array import Array
-from nbkern.memory.borrowed import Borrowed, BorrowedTensor
+from nbkern.memory.borrowed import Borrowed, BorrowedFromJax, BorrowedTensor
 from nbkern.memory.host_pool import numpy_view
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
 from nbkern.runtime.access import Access, wrong_gpu
@@ -20,13 +20,13 @@ from nbkern.runtime.libraries import CurrentStream, cupy_stream, default_stream,
 from nbkern.runtime.streams import Stream
 
 
-def view(subject: str, x: Any, stream: Stream) -> Array | np.ndarray | None:
-    """`x` without a copy, if it is an array of any library, for work on `stream`. `subject` opens errors: "add: a"."""
-    return _reader(type(x))(subject, x, stream)  # type: ignore[arg-type]
-
-
 @lru_cache(maxsize=256)
-def _reader(kind: type) -> Callable[[str, Any, Stream], Any]:
+def viewer(kind: type) -> Callable[[str, Any, Stream], Array | np.ndarray | None]:
+    """For objects of this class, a function from `(subject, x, stream)` to `x` without a copy, if it is an array.
+
+    `subject` opens errors, as in "add: a", and `stream` is where the work will be.
+    """
+
     def is_a(library: str, name: str) -> bool:
         return issubclass(kind, getattr(sys.modules.get(library), name, ()))
 
@@ -40,7 +40,7 @@ def _reader(kind: type) -> Callable[[str, Any, Stream], Any]:
         return partial(_from_protocols, library=cupy_stream)
     if is_a("jax", "Array") and hasattr(kind, "__dlpack__"):
         # Its array interface names no stream, and neither protocol says that it must not be written.
-        return partial(_from_dlpack, immutable=True)
+        return partial(_from_dlpack, kind=BorrowedFromJax)
     return _from_simulator if SIMULATED and hasattr(kind, "__cuda_ndarray__") else _from_protocols
 
 
@@ -52,14 +52,15 @@ def _from_numpy(subject: str, x: np.ndarray, stream: Stream) -> np.ndarray:
 
 
 def _from_simulator(subject: str, x: Any, stream: Stream) -> Array:
-    host = x._ary
-    return _borrow(subject, host.ctypes.data, host.shape, host.strides, host.dtype, False, x, default_stream, stream)
+    host, address = x._ary, x._ary.ctypes.data
+    described = _checked(subject, host.shape, host.strides, False, host.dtype, address % 16)
+    return Array(address, described, Borrowed(x, address, described, default_stream, stream))
 
 
 @lru_cache(maxsize=1024)
 def _checked(subject: str, shape: Shape, strides: Shape | None, scale: bool, kind: Any, phase: int) -> Layout:
     dtype = as_dtype(f"{subject}'s type", kind)
-    if strides is None:
+    if not strides:
         strides = dense_strides(shape, dtype)
     elif scale:
         strides = tuple(stride * dtype.itemsize for stride in strides)
@@ -67,16 +68,6 @@ def _checked(subject: str, shape: Shape, strides: Shape | None, scale: bool, kin
     if swapped or any(step % dtype.itemsize for step in (phase, *strides)):
         raise ValueError(f"{subject} is byte-swapped or not aligned to its {dtype} elements, which a GPU cannot read")
     return layout(tuple(map(int, shape)), tuple(map(int, strides)), dtype, phase)
-
-
-def _borrow(
-    subject: str, address: int, shape: Any, strides: Any, kind: Any, readonly: bool, keeper: Any,
-    library: CurrentStream, stream: Stream,
-) -> Array:  # fmt: skip
-    described = _checked(subject, tuple(shape), tuple(strides) if strides else None, False, kind, address % 16)
-    return Array(
-        address, described, Borrowed(keeper, address, described.high - described.low, library, stream), readonly
-    )
 
 
 def _require_gpu(subject: str, index: int, stream: Stream) -> None:
@@ -95,7 +86,7 @@ def _from_torch(subject: str, x: Any, stream: Stream) -> Array | np.ndarray:
     if not x.is_cuda:
         return numpy_view(address, described, x)
     _require_gpu(subject, x.get_device(), stream)
-    return Array(address, described, BorrowedTensor(x, address, described.high, torch_stream, stream))
+    return Array(address, described, BorrowedTensor(x, address, described, torch_stream, stream))
 
 
 def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream | None = None) -> Any:
@@ -112,9 +103,9 @@ def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream
         # Numba names none for the default stream, which also waits for its other streams.
         named = interface.get("stream")
         library = partial(named_stream, named) if named else default_stream
-    array = _borrow(
-        subject, address or 0, interface["shape"], interface.get("strides"), kind, readonly, x, library, stream
-    )
+    address, strides = address or 0, interface.get("strides")
+    described = _checked(subject, tuple(interface["shape"]), strides and tuple(strides), False, kind, address % 16)
+    array = Array(address, described, Borrowed(x, address, described, library, stream), readonly)
     if stream.device.count > 1 and array.size:
         ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         _require_gpu(subject, check(cu.cuPointerGetAttribute(ordinal, address)), stream)
@@ -122,7 +113,7 @@ def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream
 
 
 def _from_dlpack(
-    subject: str, x: Any, stream: Stream, library: CurrentStream = default_stream, immutable: bool = False
+    subject: str, x: Any, stream: Stream, library: CurrentStream = default_stream, kind: type[Borrowed] = Borrowed
 ) -> Array | np.ndarray:
     place, index = x.__dlpack_device__()
     on_host = place in (dlpack.CPU, dlpack.CUDA_HOST)
@@ -138,21 +129,25 @@ def _from_dlpack(
     except TypeError:  # the protocol's way to find a producer from before version 1
         capsule = x.__dlpack__(stream=handle)
     address, described, readonly = dlpack.read(subject, capsule)
+    readonly = readonly or kind is BorrowedFromJax
     if on_host:
-        return numpy_view(address, described, capsule, readonly or immutable)
-    geometry = described.shape, described.strides, described.dtype
-    return _borrow(subject, address, *geometry, readonly or immutable, capsule, library, stream)
+        return numpy_view(address, described, capsule, readonly)
+    described = _checked(subject, described.shape, described.strides, False, described.dtype, address % 16)
+    return Array(address, described, kind(capsule, address, described, library, stream), readonly)
+
+
+_native = lru_cache(partial(as_dtype, "x"))
 
 
 def layout_of(x: Array | np.ndarray) -> Layout:
     """A host array's has its type in this machine's byte order, and no address."""
-    return x.layout if isinstance(x, Array) else layout(x.shape, x.strides, as_dtype("x", x.dtype), 0)
+    return x.layout if isinstance(x, Array) else layout(x.shape, x.strides, _native(x.dtype), 0)
 
 
 def asarray(x: Any) -> Array:
     """An `Array` that shares the memory of another library's device array, and keeps it alive."""
     access = Access("asarray")
-    array = view("asarray: x", x, access.stream)
+    array = viewer(x.__class__)("asarray: x", x, access.stream)
     if not isinstance(array, Array):
         raise TypeError(f"asarray: x is a {type(x).__name__} on the host; it takes a device array (see to_device)")
     if array is not x:

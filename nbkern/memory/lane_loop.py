@@ -39,13 +39,10 @@ def _field(builder: ir.IRBuilder, base: Any, index: Any) -> Any:
     return builder.gep(builder.inttoptr(base, _WORD.as_pointer()), [index])
 
 
-def _emit_call_at(builder: ir.IRBuilder, address: Any, *arguments: Any) -> Any:
-    prototype = ir.FunctionType(ir.IntType(32), [_WORD] * len(arguments))
-    return builder.sext(builder.call(builder.inttoptr(address, prototype.as_pointer()), arguments), _WORD)
-
-
 def _emit_call(builder: ir.IRBuilder, job: Any, index: Any, *arguments: Any) -> Any:
-    return _emit_call_at(builder, builder.load(_field(builder, job, index)), *arguments)
+    prototype = ir.FunctionType(ir.IntType(32), [_WORD] * len(arguments))
+    function = builder.inttoptr(builder.load(_field(builder, job, index)), prototype.as_pointer())
+    return builder.sext(builder.call(function, arguments), _WORD)
 
 
 def _emit_checked_call(builder: ir.IRBuilder, job: Any, *rest: Any) -> Any:
@@ -71,17 +68,6 @@ def _emit_lines(builder: ir.IRBuilder, target: Any, source: Any, size: Any) -> A
     return size
 
 
-def _emit_copy(builder: ir.IRBuilder, memcpy: Any, target: Any, source: Any, size: Any, fresh: Any) -> Any:
-    """A fresh page is in the cache once the system has cleared it, so there plain stores are quicker."""
-    plain = builder.or_(builder.icmp_signed("<", size, _WORD(8 * _LINE)), builder.icmp_signed("!=", fresh, _WORD(0)))
-    head = builder.select(plain, size, builder.and_(builder.neg(target), _WORD(_LINE - 1)))
-    body = builder.and_(builder.sub(size, head), _WORD(-4 * _LINE))
-    done = builder.add(head, body)
-    _emit_call_at(builder, memcpy, target, source, head)
-    _emit_call_at(builder, memcpy, builder.add(target, done), builder.add(source, done), builder.sub(size, done))
-    return _emit_lines(builder, builder.add(target, head), builder.add(source, head), body)
-
-
 _get = _on_words(
     2, lambda builder, base, index: builder.load_atomic(_field(builder, base, index), "acquire", 8, typ=_WORD)
 )
@@ -93,11 +79,7 @@ _set = _on_words(
 )
 # Calls the function in a field of the job. One with fewer than four parameters ignores the rest.
 _libc, _driver = _on_words(6, _emit_call), _on_words(6, _emit_checked_call)
-_copy = _on_words(5, _emit_copy)
-
-
-def copy_run(memcpy: int, target: int, source: int, size: int, fresh: int) -> int:
-    return _copy(memcpy, target, source, size, fresh)
+_copy_lines = _on_words(3, _emit_lines)
 
 
 def run_lane(job: int, lane: int, is_helper: int) -> int:
@@ -135,7 +117,12 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
                 landing, landing_at, landed_in = size, at, buffer
             if count:
                 _driver(job, WAIT, filled, 0, 0, 0)
-                _copy(_get(job, MEMCPY), target, source, count, _get(job, FRESH))
+                # A fresh page is in the cache once the system has cleared it, so there plain stores are quicker.
+                head = -target & (_LINE - 1) if count >= 8 * _LINE and not _get(job, FRESH) else count
+                body = (count - head) & -4 * _LINE
+                _libc(job, MEMCPY, target, source, head, 0)
+                _libc(job, MEMCPY, target + head + body, source + head + body, count - head - body, 0)
+                _copy_lines(target + head, source + head, body)
             if upload:
                 _driver(job, COPY_UP, _get(job, DEVICE) + at, buffer, size, stream)
                 _driver(job, RECORD, event, stream, 0, 0)

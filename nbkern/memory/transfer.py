@@ -1,26 +1,17 @@
 """Strided arrays to and from the GPU. The bus carries runs of bytes; rearranging is left to the GPU."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from nbkern.memory import host_pool
-from nbkern.memory.array import Array, allocate, copy_into, packed
+from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.device_pool import Allocation
+from nbkern.memory.helpers import rearrange
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
 from nbkern.memory.layout import Layout, dense_layout, layout_at, same_steps
-from nbkern.memory.pipeline import PIPELINED_BYTES, run_in_chunks
 
 _SPARSEST = 4
 """A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""
-
-_GATHERED_BYTES = PIPELINED_BYTES // 8
-"""From this size, a host array that needs rearranging is shared out among the lanes."""
-
-
-def _copy(sources: Sequence[Array], targets: Sequence[Array]) -> None:
-    copy_into(targets[0], sources[0])
 
 
 def _same_run(host: np.ndarray, device: Layout) -> bool:
@@ -34,11 +25,9 @@ def upload(host: np.ndarray) -> Array:
     source = layout_of(host)
     ragged = not source.dense and any(stride % host.itemsize for stride in host.strides)
     if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
-        if host.nbytes < _GATHERED_BYTES:
-            return upload(host.astype(host.dtype.type, order="K"))
-        result = allocate(dense_layout(host.shape, source.dtype, source.order))
-        run_in_chunks(_copy, [host], [result], source.order)
-        return result
+        gathered = host_result(dense_layout(host.shape, source.dtype, source.order))[0]
+        rearrange(gathered, host, source.order)
+        return upload(gathered)
     block = Allocation(source.high - source.low)
     if source.size:
         upload_bytes(block.address, host.ctypes.data + source.low, source.high - source.low)
@@ -70,15 +59,13 @@ def download(source: Array) -> np.ndarray:
     return host
 
 
-def download_into(host: np.ndarray, source: Array) -> None:
+def download_into(host: np.ndarray, source: Array, fresh: bool = False) -> None:
     if not host.size:
         return
     arranged = dense_layout(host.shape, source.dtype, layout_of(host).order)
     if source.shape != host.shape or not source.layout.follows(arranged.order):
         source = packed(source, arranged)
     if _same_run(host, source.layout):
-        download_bytes(host.ctypes.data, source.address, source.nbytes)
-    elif host.nbytes < _GATHERED_BYTES:
-        np.copyto(host, download(source))
+        download_bytes(host.ctypes.data, source.address, source.nbytes, fresh)
     else:
-        run_in_chunks(_copy, [source], [host], arranged.order)
+        rearrange(host, download(source), arranged.order)

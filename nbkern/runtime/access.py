@@ -1,6 +1,7 @@
 """The ordering around one piece of work: its stream waits for others before it, and others wait for it after."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from nbkern.runtime import holds
 from nbkern.runtime.context import current
@@ -49,16 +50,16 @@ class Access:
             return
         if (memory.users != (stream,) or memory.writer is not stream) and (write or stream not in memory.users):
             memory.claim(stream, write)
-        for libraries in tuple(memory.sharers.values()) if memory.sharers else ():
-            for now in libraries:
-                self._share_with(now(stream.device.index))
+        for now in memory.sharers:
+            self._share_with(now(stream.device.index))
         if memory.lent:
             self._lent += (memory,)
 
-    def borrow(self, memory: Memory, theirs: int) -> None:
-        """`use`, for memory that nbkern sees in this call alone. Its library is working on the stream `theirs`."""
+    def borrow(self, memory: Any) -> None:
+        """`use`, for another library's memory that nbkern sees in this call alone."""
         self._lent += (memory,)
-        if theirs != self.stream.handle:
+        stream = self.stream
+        if (theirs := memory.library(stream.device.index)) != stream.handle:
             self._share_with(theirs)
 
     def _share_with(self, handle: int) -> None:
@@ -72,5 +73,7 @@ class Access:
             claim_again(stream, self._used)
         for handle in self._shared:
             order(stream.handle, handle)
-        if self._lent and (unprotected := [memory for memory in self._lent if not memory.protect(stream)]):
-            holds.hold(stream, unprotected)
+        if self._lent:
+            unprotected = [memory for memory in self._lent if not (memory.protect and memory.protect(stream))]
+            if unprotected:
+                holds.hold(stream, unprotected)

@@ -16,6 +16,7 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 
 from nbkern.errors import CudaError
+from nbkern.intrinsics.architecture import EARLY_START
 
 INSTALL_HINT = "install nbkern's cu13 extra, or cu12 for a CUDA 12 driver: pip install '.[cu13]' in nbkern's folder"
 
@@ -69,6 +70,8 @@ def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: in
     with compiling_for(architecture):
         ptx, _ = cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)
     (mangled,) = re.findall(r"\.entry ([\w$]+)", ptx)
+    if architecture >= EARLY_START:  # in a graph, every kernel is started early
+        ptx = re.sub(r"\.entry [^{]*\{", r"\g<0>\n\tgriddepcontrol.wait;" + os.environ.get("TRIG", ""), ptx)
     return ptx.replace(mangled, entry_name(kernel))
 
 

@@ -52,8 +52,8 @@ class ThreadState:
         self.may_be_stale: Callable[[], Any] = _always
         self.buffer = ctypes.create_string_buffer(CONFIG_BYTES + 8 * PARAMETER_SLOTS)
         start = ctypes.addressof(self.buffer)
-        self.config = ctypes.c_void_p(start)
-        self.parameters = (ctypes.c_void_p * PARAMETER_SLOTS)(*range(start + CONFIG_BYTES, start + len(self.buffer), 8))
+        slots = (ctypes.c_void_p * PARAMETER_SLOTS)(*range(start + CONFIG_BYTES, start + len(self.buffer), 8))
+        self.config, self.parameters = ctypes.byref(self.buffer), ctypes.byref(slots)  # the quickest for ctypes to pass
 
     def enter(self, stream: Stream, private: bool = False) -> None:
         self.choices.append((stream, private))
@@ -66,8 +66,8 @@ class ThreadState:
     @property
     def capturing(self) -> bool:
         """Whether a graph is being recorded, though this thread may have stepped aside from it."""
-        handles = [stream.handle for stream, _ in self.choices]
-        return any(map(capturing, [*handles, self.torch_stream() if self.torch_stream else 0]))
+        handles = {self.torch_stream() if self.torch_stream else 0, *(stream.handle for stream, _ in self.choices)}
+        return any(map(capturing, handles - {0}))
 
     def update(self) -> None:
         """Work goes to the chosen stream, unless another library is capturing a graph, which nothing announces."""

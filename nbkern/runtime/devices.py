@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbkern.errors import CudaError, NoDeviceError
-from nbkern.intrinsics.architecture import OLDEST
+from nbkern.intrinsics.architecture import EARLY_START, OLDEST
 from nbkern.runtime import driver
 from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
-from nbkern.runtime.streams import Stream, beside_captures
+from nbkern.runtime.streams import Event, Stream, beside_captures
 
 
 class Device:
@@ -25,6 +25,9 @@ class Device:
         self.architecture = 10 * self.capability[0] + self.capability[1]
         if self.architecture < OLDEST:
             raise NoDeviceError(_no_gpu(f"{self.name} has compute capability {self.architecture / 10}, below 7.5"))
+        self.assumed = min(self.architecture, int(os.environ.get("NBKERN_ARCHITECTURE") or self.architecture))
+        """The architecture whose features kernels may use."""
+        self.starts_kernels_early = self.assumed >= EARLY_START and check(cu.cuDriverGetVersion()) >= 12030
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
         self.memory: int = check(cu.cuDeviceTotalMem(index))
         self.context = check(cu.cuDevicePrimaryCtxRetain(index))
@@ -32,6 +35,8 @@ class Device:
         self.default = Stream(self, DEFAULT_STREAM)
         self.entered: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
         """The streams that users have chosen, by handle."""
+        self.leaving: deque[tuple[Stream, Event]] = deque()
+        """Streams with unfinished work, so that the garbage collector cannot destroy their events while in use."""
         self.captures: dict[int, Any] = {}
         """Other libraries' graphs that have nbkern's work in them, by the capture's number."""
         self.open_graphs = 0

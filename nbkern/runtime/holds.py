@@ -7,7 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from nbkern.runtime.streams import Event, Stream
+from nbkern.runtime.streams import Event, Stream, beside_captures
 
 _POLL_SECONDS = 0.005
 _IDLE_POLLS = 20
@@ -63,7 +63,9 @@ class _Holds:
                 oldest.done.wait()
 
     def let_go(self) -> None:
-        with self.lock:
+        if not self.batches:
+            return
+        with self.lock, beside_captures():
             self.growing.clear()
             finished = [batch for batch in self.batches if batch.done.passed()]
             self.batches = [batch for batch in self.batches if batch not in finished]

@@ -26,7 +26,7 @@ Launch = Callable[..., None]
 
 # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
-_functions: dict[tuple[str, Device], ctypes.c_void_p] = {}
+_functions: dict[tuple[str, Device], Any] = {}
 _loading = threading.RLock()
 os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
 
@@ -59,40 +59,41 @@ class Kernel:
         slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
         if words + len(slots) > PARAMETER_SLOTS:
             raise ValueError(f"too many arrays and axes for one kernel: {words + len(slots)} parameters")
-        self._handles: dict[Device, ctypes.c_void_p] = {}
+        self._handles: dict[Device, Any] = {}
         self._fixed = struct.Struct("<" + "".join(slots))
-        # A CUlaunchConfig (grid, block, shared memory; stream; no attributes), then the parameters.
-        self._call = struct.Struct(f"<32sQ16x{words}q{self._fixed.size}s")
+        # A CUlaunchConfig (grid, block, shared memory; stream and attributes), then the parameters.
+        self._call = struct.Struct(f"<32s24s{words}q{self._fixed.size}s")
 
     def ptx(self, architecture: int) -> str:
         return compiler.to_ptx(self.function, self.signature, self.threads, architecture)
 
-    def _load(self, device: Device) -> ctypes.c_void_p:
+    def _load(self, device: Device) -> Any:
         if device in self._handles:
             return self._handles[device]
-        actual = device.architecture
-        assumed = min(actual, int(os.environ.get("NBKERN_ARCHITECTURE") or actual))
+        actual, assumed = device.architecture, device.assumed
         key = fingerprint(self.function, self.signature, self.threads, assumed, actual, compiler.toolchain())
         with _loading, beside_captures():
             if (key, device) not in _functions:
                 cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
-                _functions[key, device] = ctypes.c_void_p(int(function))
+                _functions[key, device] = ctypes.byref(ctypes.c_char.from_address(int(function)))
         return self._handles.setdefault(device, _functions[key, device])
 
     def configure(self, blocks: int, threads: int, *fixed: Any) -> Launch:
         """A function that takes the words and queues the kernel, on the stream that `current` last gave."""
         if SIMULATED:
             return lambda *words: simulate(self.function, blocks, threads, local.state.stream.handle, (words, *fixed))
-        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), self._fixed.pack(*_flat(fixed))
-        device, pack, submit = current().device, self._call.pack_into, _launch_function()
+        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), (self._fixed.pack(*_flat(fixed)),)
+        device, submit = current().device, _launch_function()
+        pack: Any = self._call.pack_into
         handle = self._load(device)
 
         def launch(*words: int) -> None:
             state = local.state
             function = handle if state.device is device else self._load(state.device)
-            pack(state.buffer, 0, grid, state.stream.handle, *words, tail)
+            head = state.buffer, 0, grid, state.stream.in_config
+            pack(*head + words + tail)
             code = submit(state.config, function, state.parameters, None)
             if code:
                 raise failure(code)

@@ -1,6 +1,7 @@
 """The current streams of other libraries. nbkern imports none of them."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,12 +37,14 @@ def torch_probe(index: int) -> Callable[[], Any] | None:
     return partial(torch._C._cuda_getCurrentRawStream, index) if hasattr(torch._C, "_cuda_getDevice") else int
 
 
-def in_use(index: int) -> dict[CurrentStream, Any]:
-    """The libraries that are imported, each with its object for its current stream if that needs keeping alive."""
-    found: dict[CurrentStream, Any] = {}
-    if torch_probe(index) not in (None, int):
-        found[torch_stream] = None  # PyTorch never destroys its streams
-    cupy: Any = sys.modules.get("cupy")
-    if hasattr(cupy, "cuda"):
-        found[cupy_stream] = cupy.cuda.get_current_stream(index)
-    return found
+def in_use(index: int) -> list[CurrentStream]:
+    """Those that are imported."""
+    found: list[CurrentStream] = [torch_stream] if torch_probe(index) not in (None, int) else []
+    return [*found, cupy_stream] if hasattr(sys.modules.get("cupy"), "cuda") else found
+
+
+def watch_stream(library: CurrentStream, index: int) -> Callable[[], Any]:
+    """A function that gives something true for as long as the library's current stream exists."""
+    if library is cupy_stream:
+        return weakref.ref(sys.modules["cupy"].cuda.get_current_stream(index))
+    return lambda: True  # PyTorch never destroys its streams

@@ -8,8 +8,11 @@ from typing import Any
 from nbkern.runtime import libraries
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu
-from nbkern.runtime.streams import Stream, beside_captures, order
-from nbkern.runtime.usage import Memory, UnknownStream, lock
+from nbkern.runtime.streams import IN_CONFIG, Stream, beside_captures, order
+from nbkern.runtime.usage import ConsumerStream, Memory, lock
+
+# A CUlaunchAttribute. A kernel starts while the one before it ends, and waits inside; see `compiler.to_ptx`.
+_EARLY_START = (ctypes.c_int64 * 9)(cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 
 
 class Recording(Stream):
@@ -19,10 +22,15 @@ class Recording(Stream):
 
     def __init__(self, device: Device, handle: int, keeper: Any = None) -> None:
         super().__init__(device, handle, keeper)
+        self.move_to(handle)
         self.dropped = deque()  # still the graph's, and reused within it
         self.used: dict[Memory, bool] = {}
         """What was allocated elsewhere, and whether it is written."""
         self.born: weakref.WeakSet[Memory] = weakref.WeakSet()
+
+    def move_to(self, handle: int) -> None:
+        self.handle = handle
+        self.in_config = IN_CONFIG.pack(handle, ctypes.addressof(_EARLY_START), self.device.starts_kernels_early)
 
     def note(self, memory: Memory, write: bool) -> None:
         if memory.home is not self:
@@ -43,7 +51,7 @@ _SEMAPHORE_BYTES = 64
 
 
 class ForeignRecording(Recording):
-    """Its replays are the other library's work, so its memory is shared with that library until the graph is gone."""
+    """Its replays are the other library's work, so its memory is shared with that library."""
 
     def __init__(self, device: Device, handle: int, graph: Any) -> None:
         super().__init__(device, handle)
@@ -62,23 +70,21 @@ class ForeignRecording(Recording):
             return
         with beside_captures():
             for user in memory.pending()[1]:  # a replay waits for the default stream at most
-                if user is not self.device.default and type(user) is not UnknownStream:
+                if user is not self.device.default and type(user) is not ConsumerStream:
                     user.wait()
         if not memory.in_torch:  # PyTorch's graphs look after tensors
             self.used[memory] = write
-            memory.share(self, self._libraries)
+            memory.share(self._libraries)
 
     def adopt(self, memory: Memory) -> None:
         super().adopt(memory)
-        memory.sharers = {self: self._libraries}
+        memory.sharers = self._libraries
 
     def is_gone(self) -> bool:
         """If so, it lets go of the memory."""
         if _libc.sem_trywait(self._gone):
             return False
         _libc.free(self._gone)
-        for memory in *self.used, *self.born:
-            del memory.sharers[self]
         self.close()
         return True
 
@@ -92,7 +98,7 @@ def foreign_recording(device: Device, handle: int) -> Recording:
     with lock:
         recording = device.captures[number] = device.captures.get(number) or ForeignRecording(device, handle, graph)
     order(recording.handle, handle)  # the capture may fork, and nbkern's part of it stays in sequence
-    recording.handle = handle
+    recording.move_to(handle)
     return recording
 
 

@@ -11,7 +11,7 @@ from nbkern.intrinsics.define import SIMULATED
 from nbkern.runtime import devices
 from nbkern.runtime.context import current, on_device
 from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
-from nbkern.runtime.streams import Event, OwnedHandle, Stream, capturing
+from nbkern.runtime.streams import OwnedHandle, Stream, capturing
 from nbkern.runtime.usage import lock
 
 if SIMULATED:
@@ -55,7 +55,7 @@ class StreamScope:
                 stream = device.entered.setdefault(handle, Stream(device, handle, self._given, 0))
                 if stream.last and not capturing(handle):
                     stream.last.precede(handle)  # it may be a new stream at the address of a closed one
-            stream.entries += 1
+                stream.entries += 1
         state.enter(stream)
         return current_stream()
 
@@ -63,11 +63,9 @@ class StreamScope:
         state = current()
         stream, private = state.choices[-1]
         state.leave()
-        if not private:
+        if not private and stream is not state.device.default:
             with lock:
-                if stream is not state.device.default and not capturing(stream.handle):
-                    stream.last = Event(stream.handle)
-                stream.entries -= 1
+                stream.leave()
 
 
 def stream(s: Any = None) -> StreamScope:

@@ -1,5 +1,6 @@
 """Streams, events, and ordering between streams."""
 
+import struct
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -9,6 +10,9 @@ if TYPE_CHECKING:
     from nbkern.runtime.devices import Device
 
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+
+IN_CONFIG = struct.Struct("<QQI4x")
+"""The end of a CUlaunchConfig: the stream, and the address and number of its attributes."""
 
 
 class Event:
@@ -59,13 +63,14 @@ class Stream:
     """A stream that work has gone to. `keeper` keeps its handle valid.
 
     A user may close a stream after leaving `with nk.stream(...)`. So the handle is used only while `entries` is
-    positive, and after that the event `last` stands for its work.
+    positive, and after that the event `last` stands for its work until that is done.
     """
 
     recording = False
 
     def __init__(self, device: "Device", handle: int, keeper: Any = None, entries: int = 1) -> None:
         self.device, self.handle, self.keeper, self.entries = device, handle, keeper, entries
+        self.in_config = IN_CONFIG.pack(handle, 0, 0)
         self.last: Event | None = None
         self.marks = 0
         """Changes whenever its work is waited for. See `claim_again`."""
@@ -84,6 +89,18 @@ class Stream:
         if not self.entries:
             return self.last
         return None if capturing(self.handle) else Event(self.handle)
+
+    def leave(self) -> None:
+        """Ends one of its `entries`."""
+        leaving = self.device.leaving
+        if not capturing(self.handle):
+            self.last = Event(self.handle)
+            leaving.append((self, self.last))
+        self.entries -= 1
+        with beside_captures():
+            while leaving and leaving[0][1].passed():
+                stream, last = leaving.popleft()
+                stream.last = None if stream.last is last else stream.last
 
     def precede(self, then: int) -> None:
         if event := self.mark():

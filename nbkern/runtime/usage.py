@@ -2,12 +2,13 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu
 from nbkern.runtime.libraries import CurrentStream
-from nbkern.runtime.streams import Stream
+from nbkern.runtime.streams import Event, Stream
 
 _MOST_IDLE_READERS = 8
 
@@ -25,24 +26,26 @@ class Memory:
     writer: Stream | None = None
     users: tuple[Stream, ...] = ()
     """The writer, and the readers, which have waited for it."""
-    sharers: Any = None
-    """For each holder in another library, the current streams that every call is ordered with, before and after."""
+    sharers: tuple[CurrentStream, ...] = ()
+    """The libraries whose current streams every call on it is ordered with, before and after."""
+    named_streams: frozenset[Any] = frozenset()
+    """What keeps valid the streams that its array interface has named."""
     exported = False
     """Whether it has ever been handed to another library, and so may be in use on any stream."""
     in_torch = False
     lent = False
-    """Whether it is another library's, which must not reuse it too soon; see `protect`."""
+    """Whether it is another library's, which must not reuse it too soon."""
+    protect: Any = None
+    """For lent memory, after work is queued on a stream: a method that sees to that, or says False to have it held."""
 
     def is_ready(self, stream: Stream, write: bool) -> bool:
         """Whether a launch on `stream` needs nothing before it or after it."""
         users = self.users
         if not (stream is self.writer and len(users) == 1 if write else stream in users):
             return False
-        if self.sharers:
-            for libraries in tuple(self.sharers.values()):
-                for now in libraries:
-                    if now(stream.device.index) != stream.handle:
-                        return False
+        for now in self.sharers:  # noqa: SIM110  # all() takes three times as long
+            if now(stream.device.index) != stream.handle:
+                return False
         return True
 
     def claim(self, stream: Stream, write: bool) -> None:
@@ -67,12 +70,11 @@ class Memory:
         with lock:
             self._set(stream, (stream,) if stream else ())
 
-    def share(self, holder: object, streams: Sequence[CurrentStream]) -> None:
-        with lock:
-            self.exported = True
-            self.sharers = {} if self.sharers is None else self.sharers
-            self.sharers[holder] = streams
-            self._set(*self.pending())
+    def share(self, libraries: Sequence[CurrentStream]) -> None:
+        if new := [each for each in libraries if each not in self.sharers]:
+            with lock:
+                self.sharers += tuple(new)
+                self._set(*self.pending())
 
     def pending(self) -> tuple[Stream | None, tuple[Stream, ...]]:
         return (self.sole, (self.sole,)) if self.sole else (self.writer, self.users)
@@ -83,22 +85,25 @@ class Memory:
         else:
             self.sole, self.writer, self.users = None, writer if writer in users else None, users
 
-    def protect(self, stream: Stream) -> bool:
-        """Asks its library not to reuse it before the work on `stream` so far is done. False if it cannot."""
-        return False
-
 
 def _busy(users: tuple[Stream, ...]) -> Sequence[Stream]:
     """A program that makes a stream for each step would otherwise collect them all."""
     if len(users) <= _MOST_IDLE_READERS:
         return users
-    return [each for each in users if each.entries or ((last := each.mark()) and not last.passed())]
+    return [each for each in users if each.entries or each.mark()]
 
 
-class UnknownStream(Stream):
-    """A stream whose handle may be gone by now. The only way to follow it is to wait for the whole GPU."""
+class ConsumerStream(Stream):
+    """One that a DLPack consumer named. Its handle is valid for as long as `alive` gives something true."""
 
-    def mark(self) -> None:
-        with self.device.quiet:
+    def __init__(self, device: Device, handle: int, alive: Callable[[], Any]) -> None:
+        super().__init__(device, handle)
+        self._alive = alive
+
+    def mark(self) -> Event | None:
+        if _held := self._alive():
+            return super().mark()
+        with self.device.quiet:  # the only way left to follow it
             self.device.quiet.wait_for(lambda: not self.device.open_graphs)
             check(cu.cuCtxSynchronize())
+        return None

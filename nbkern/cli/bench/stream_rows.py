@@ -49,8 +49,7 @@ def _fed(size: int, pinned: bool) -> Case:
     """The work on a batch is a run of products that takes about as long as its upload."""
     batch = nk.pinned_empty(size // 4) if pinned else np.empty(size // 4, np.float32)
     nk.to_host(random_array(batch.shape, "float32"), out=batch)
-    side = 4096 if size >= 64 << 20 else 2048
-    a, product = random_array((side, side), "bfloat16"), nk.empty((side, side), "bfloat16")
+    a, product = random_array((3072, 3072), "bfloat16"), nk.empty((3072, 3072), "bfloat16")
     total = nk.empty(1024)
 
     def loop(batches: Callable[[], Any], products: int) -> nk.Array:
