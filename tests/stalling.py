@@ -12,7 +12,7 @@ from nbkern.runtime.driver import DEFAULT_STREAM, cu
 
 @cuda.jit
 def _spin(milliseconds):
-    for _ in range(10 * milliseconds):
+    for _ in range(5 * milliseconds):
         cuda.nanosleep(100_000)
 
 

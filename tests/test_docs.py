@@ -8,12 +8,14 @@ from support import ROOT
 import nbkern as nk
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/fuse.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/streams.md"])
 def test_examples_run(page):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    scope = {"__name__": "example"}
-    exec(example, scope)
-    assert any(isinstance(value, nk.Array) for value in scope.values())
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        scope = {"__name__": "example"}
+        exec(example, scope)
+        assert any(isinstance(value, nk.Array) for value in scope.values())
 
 
 def test_every_public_name_is_documented():

@@ -7,6 +7,7 @@ import pytest
 from support import LAYOUTS, Placed, filled, races
 
 import nbkern as nk
+from nbkern.elementwise import streaming
 from nbkern.memory import helpers, pipeline
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
@@ -17,6 +18,7 @@ MIB = 1 << 20
 @pytest.fixture
 def chunked(monkeypatch):
     """The number of chunks that have been started."""
+    monkeypatch.setattr(streaming, "_SHARE_OF_FREE_MEMORY", 1 << 60)
     monkeypatch.setattr(helpers, "SMALLEST_SHARE", 64)
     for name, size in ("PIPELINED_BYTES", 1024), ("CHUNK_BYTES", 400), ("ONE_WAY_CHUNKS", 2):
         monkeypatch.setattr(pipeline, name, size)

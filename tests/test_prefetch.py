@@ -20,9 +20,9 @@ def feeders():
     return [thread for thread in threading.enumerate() if thread.name == "nbkern prefetch"]
 
 
-def counting(size=64):
+def counting(size=64, allocate=np.empty):
     """One buffer, refilled for every batch."""
-    buffer = np.empty(size, "f4")
+    buffer = allocate(size, "f4")
     for i in itertools.count():
         buffer[:] = i
         yield buffer
@@ -41,9 +41,10 @@ def test_containers_keep_their_form():
 
 
 @pytest.mark.parametrize("size", [64, 1 << 20])
-@pytest.mark.parametrize("depth", [1, 3])
-def test_batches_may_be_kept_and_the_source_may_reuse_its_buffer(size, depth):
-    kept = list(nk.prefetch(itertools.islice(counting(size), 7), depth))
+@pytest.mark.parametrize(("depth", "allocate"), [(1, np.empty), (3, np.empty), (3, nk.pinned_empty)])
+def test_batches_may_be_kept_and_the_source_may_reuse_its_buffer(monkeypatch, stall, size, depth, allocate):
+    monkeypatch.setattr(prefetch, "to_device", lambda x: stall(5) or nk.to_device(x))
+    kept = list(nk.prefetch(itertools.islice(counting(size, allocate), 7), depth))
     assert len(kept) == 7 and all(holds_only(batch, i) for i, batch in enumerate(kept))
 
 

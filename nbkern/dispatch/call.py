@@ -20,18 +20,21 @@ AnyArray = Array | np.ndarray
 class Call(Access):
     """An operation takes its `input`s and `target`, checks them, computes into a `result`, and returns `finish()`."""
 
-    __slots__ = ("_results", "on_host")
+    __slots__ = ("_results", "on_host", "saw_host")
 
     def __init__(self, operation: str, on_host: bool | None = None) -> None:
         Access.__init__(self, operation)
         self.on_host = on_host
         """Where a new result goes. Unless given, it is where the first array argument is."""
+        self.saw_host = False
+        """Whether any argument so far is on the host."""
         self._results: list[tuple[Any, AnyArray | None, Any]] = []
 
     def _view(self, name: str, x: Any, write: bool) -> AnyArray | None:
         stream = self.stream
         array = x if type(x) is Array else viewer(x.__class__)(f"{self.operation}: {name}", x, stream)
         if not isinstance(array, Array):
+            self.saw_host = True
             if stream.recording and array is not None:
                 raise self._not_in_a_graph(f"{name} is")
         elif array is x:
@@ -86,9 +89,13 @@ class Call(Access):
         array = self._view(name, out, True)
         if array is None:
             raise TypeError(f"{self.operation}: {name} is a {type(out).__name__}; it takes an array")
-        if array.readonly if isinstance(array, Array) else not array.flags.writeable:
+        if isinstance(array, Array):
+            readonly, layout = array.readonly, array.layout
+        else:
+            readonly, layout = not array.flags.writeable, layout_of(array)
+        if readonly:
             raise ValueError(f"{self.operation}: {name} is read-only; it takes an array that can be written")
-        if layout_of(array).overlaps_itself():
+        if not layout.dense and layout.overlaps_itself():
             raise ValueError(
                 f"{self.operation}: {name} overlaps itself, with shape {array.shape} and strides {array.strides}; "
                 "it takes an array whose elements are distinct"

@@ -22,6 +22,7 @@ from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Launch
 
 _MOST_PLANS = 512
+_SEVERAL = (tuple, list)
 _DIRECT = {Array, *KINDS}
 
 
@@ -126,22 +127,28 @@ class Map:
 
     def finish(self, call: Call, operands: Sequence[Any], out: Any) -> Any:
         """The rest of a `call` that has made arrays of its inputs, which then take the same shortcut."""
-        if isinstance(out, tuple | list) or call.on_host is None or might_stream(operands):
+        if isinstance(out, _SEVERAL) or call.on_host is None or (call.saw_host and might_stream(operands)):
             return self.dispatch(call, operands, out)
-        target = call.target(out)
-        if isinstance(target, np.ndarray):
+        target = None if out is None else call.target(out)
+        if type(target) is np.ndarray:
             return self.dispatch(call, operands, out)
-        returned = self.apply(_uploaded(operands), target, True)
+        returned = self.apply(_uploaded(operands) if call.saw_host else operands, target, True)
+        if target is not None:
+            call.release()
+            return out
         if type(returned) is not tuple:
-            call.deliver(returned, target, out)
+            call.deliver(returned, None, None)
             return call.finish()[0]
         for result in returned:
             call.deliver(result, None, None)
         return tuple(call.finish())
 
     def _operands(self, call: Call, inputs: Sequence[Any]) -> list[Any]:
-        named = zip(self.parameters, inputs, strict=True)
-        return [call.array(name, x) if (scalar := as_scalar(x)) is None else scalar for name, x in named]
+        operands = []
+        for i, x in enumerate(inputs):
+            scalar = as_scalar(x)
+            operands.append(call.array(self.parameters[i], x) if scalar is None else scalar)
+        return operands
 
     def dispatch(self, call: Call, inputs: Sequence[Any], out: Any) -> Any:
         """The operation with every check, as part of `call`."""
@@ -158,7 +165,7 @@ class Map:
                 call.require(target, shape, dtype)
                 order = layout_of(target).order
             layouts.append(dense_layout(shape, dtype, order))
-        if should_stream(call, operands, targets, layouts):
+        if call.saw_host and should_stream(call, operands, targets, layouts):
             returned = stream_through(call, self.run, operands, outs, targets, layouts)
         else:
             operands = _uploaded(operands)
@@ -181,7 +188,7 @@ class Map:
         count = len(body.results)
         if not body.several:
             return [out], [call.target(out)]
-        if out is not None and not (isinstance(out, tuple | list) and len(out) == count):
+        if out is not None and not (isinstance(out, _SEVERAL) and len(out) == count):
             raise TypeError(f"{self.name}: out is a {type(out).__name__}; it takes a tuple of {count} arrays")
         outs = [None] * count if out is None else out
         targets = [call.target(each, f"out[{i}]") for i, each in enumerate(outs)]

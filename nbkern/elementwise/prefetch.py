@@ -11,10 +11,12 @@ import numpy as np
 
 from nbkern.elementwise.copy import to_device
 from nbkern.memory.array import Array
+from nbkern.memory.lanes import UploadStream
+from nbkern.runtime.access import wrong_gpu
 from nbkern.runtime.context import aside, current, on_device
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import usable
-from nbkern.runtime.streams import Event, Stream
+from nbkern.runtime.streams import Event
 from nbkern.runtime.usage import lock
 
 _PATIENCE_SECONDS = 2
@@ -41,7 +43,8 @@ class _Feeder:
         self.stopped = False
         self.permits: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
         """One for each upload, with the work that has to finish first: the host may be far ahead of the GPU."""
-        self.ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+        self.ready: queue.SimpleQueue[tuple[Any, list[Array], Event] | BaseException] = queue.SimpleQueue()
+        """Each batch, its arrays, and their upload."""
         for _ in range(depth):
             self.permits.put(None)
         self.thread = threading.Thread(target=self._feed, args=(source, device), name="nbkern prefetch", daemon=True)
@@ -49,17 +52,19 @@ class _Feeder:
     def _feed(self, source: Iterator[Any], device: Device) -> None:
         try:
             with on_device(device):
-                stream = Stream.new(device)
+                stream = UploadStream.new(device)
                 try:
                     while self._feed_one(source, stream):
                         pass
                 finally:
+                    with aside(stream):
+                        stream.release_host()
                     with lock:
                         stream.leave()
         except BaseException as error:
-            self.ready.put((None, error))
+            self.ready.put(error)
 
-    def _feed_one(self, source: Iterator[Any], stream: Stream) -> bool:
+    def _feed_one(self, source: Iterator[Any], stream: UploadStream) -> bool:
         earlier = self.permits.get()
         batch = None if self.stopped else next(source)
         if self.stopped:
@@ -69,10 +74,8 @@ class _Feeder:
             if earlier:
                 earlier.wait()
             batch = _uploaded(batch, made)
-            stream.wait()
-        for array in made:
-            array.owner.hand_to(None)  # or its first use would wait for the uploads after it
-        self.ready.put((batch, None))
+            self.ready.put((batch, made, Event(stream.handle)))
+            stream.release_host()  # before the source can refill it
         return True
 
     def stop(self) -> None:
@@ -81,14 +84,15 @@ class _Feeder:
         if usable() and self.thread is not threading.current_thread():
             self.thread.join(_PATIENCE_SECONDS)
         self.ready, waited_on = queue.SimpleQueue(), self.ready
-        waited_on.put((None, StopIteration()))
+        waited_on.put(StopIteration())
 
 
 class Prefetcher:
     """What `prefetch` returns: an iterator, which stops its thread when it ends, is closed or is dropped."""
 
     def __init__(self, source: Iterator[Any], depth: int) -> None:
-        self._feeder = _Feeder(source, current().device, depth)
+        self._device = current().device
+        self._feeder = _Feeder(source, self._device, depth)
         self._feeder.thread.start()
         self._stop = weakref.finalize(self, self._feeder.stop)
 
@@ -99,17 +103,23 @@ class Prefetcher:
         stream = current().stream
         if stream.recording:
             raise ValueError("prefetch: a graph is being recorded, and cannot hold transfers; take the batch before")
+        if stream.device is not self._device:
+            raise wrong_gpu("prefetch: the batch", self._device.index, stream.device.index)
         if not self._stop.alive:
             raise StopIteration
-        batch, error = self._feeder.ready.get()
-        if error is None:
-            self._feeder.permits.put(Event(stream.handle))
-            return batch
-        self.close()
-        try:
-            raise error
-        finally:
-            del error  # it would be in a cycle with this frame
+        ready = self._feeder.ready.get()
+        if isinstance(ready, BaseException):
+            self.close()
+            try:
+                raise ready
+            finally:
+                del ready  # it would be in a cycle with this frame
+        batch, arrays, uploaded = ready
+        self._feeder.permits.put(Event(stream.handle))
+        uploaded.precede(stream.handle)
+        for array in arrays:
+            array.owner.hand_to(stream)  # or its first use would wait for the uploads after it too
+        return batch
 
     def close(self) -> None:
         self._stop()

@@ -9,8 +9,12 @@ from nbkern.dispatch.call import AnyArray, Call
 from nbkern.dispatch.overlap import same_elements, share_memory
 from nbkern.memory import pipeline
 from nbkern.memory.array import Array
+from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout
 from nbkern.memory.transfer import host_result, upload
+from nbkern.runtime.context import device_info
+
+_SHARE_OF_FREE_MEMORY = 16
 
 
 def _without_repeats(x: np.ndarray) -> np.ndarray:
@@ -21,15 +25,21 @@ def _lands_on_host(call: Call, target: AnyArray | None) -> bool:
     return call.on_host is not False if target is None else isinstance(target, np.ndarray)
 
 
+def _goes_whole(x: np.ndarray, result: Layout) -> bool:
+    """Chunks of a broadcast array would be sent many times over, and those of a transposed one gathered first."""
+    in_step = x.shape == result.shape and layout_of(x).order == result.order
+    return not in_step and x.nbytes <= max(
+        device_info().free_memory // _SHARE_OF_FREE_MEMORY, pipeline.CHUNK_BYTES // 4
+    )
+
+
 def might_stream(operands: Sequence[Any]) -> bool:
     """False is certain, and quick."""
-    most, shape, on_host = 8 * (len(operands) + 1), None, False
+    most, shape = 8 * (len(operands) + 1), None
     for x in operands:
-        if type(x) is np.ndarray or type(x) is Array:
-            on_host |= type(x) is np.ndarray
-            if x.shape != shape:
-                most, shape = most * x.size, x.shape
-    return on_host and most >= pipeline.PIPELINED_BYTES
+        if (type(x) is np.ndarray or type(x) is Array) and x.shape != shape:
+            most, shape = most * x.size, x.shape
+    return most >= pipeline.PIPELINED_BYTES
 
 
 def should_stream(call: Call, operands: Sequence[Any], targets: Sequence[Any], layouts: Sequence[Layout]) -> bool:
@@ -44,8 +54,7 @@ def stream_through(
 ) -> list[Any]:  # fmt: skip
     """The rest of `call`."""
     operands = [_without_repeats(x) if type(x) is np.ndarray else x for x in operands]
-    small = pipeline.CHUNK_BYTES // 4
-    operands = [upload(x) if type(x) is np.ndarray and x.nbytes <= small else x for x in operands]
+    operands = [upload(x) if type(x) is np.ndarray and _goes_whole(x, layouts[0]) else x for x in operands]
     on_host, on_device = [x for x in operands if type(x) is np.ndarray], [x for x in operands if type(x) is Array]
     results: list[Any] = []
     fresh = False

@@ -22,7 +22,7 @@ from nbkern.runtime.context import current
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu, entry_point, failure
 from nbkern.runtime.native import host_function
-from nbkern.runtime.streams import OwnedHandle, beside_captures, new_event
+from nbkern.runtime.streams import OwnedHandle, Stream, beside_captures, new_event
 
 if SIMULATED:
     from nbkern.runtime.simulator import uninterrupted
@@ -31,7 +31,7 @@ DIRECT_BYTES = 1 << 20
 """Up to this size the driver's own staging is as quick."""
 
 MOST_LANES = 12
-_MOST_EACH_WAY = 6
+_MOST_EACH_WAY = 8
 _SMALLEST_CHUNK = 512 << 10
 _CHUNKS_PER_LANE = 2
 _LONGEST_JOB = 1 << 30
@@ -53,7 +53,7 @@ def _schedule(size: int, fresh: bool, alone: bool) -> tuple[int, int]:
     `alone` means that nothing is going the other way.
     """
     cores = len(os.sched_getaffinity(0))
-    lanes = min(MOST_LANES, cores) if alone else max(min(_MOST_EACH_WAY, cores // 2), 1)
+    lanes = min(MOST_LANES, cores) if alone or fresh else max(min(_MOST_EACH_WAY, cores // 2), 1)
     share = 1 << max((size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1, 0)
     # Two lanes that fault on one huge page would each clear a page.
     chunk = min(BUFFER_BYTES, max(HUGE_PAGE if fresh else _SMALLEST_CHUNK, share))
@@ -123,20 +123,34 @@ def _over_lanes(host: int, device: int, size: int, upload: bool, fresh: bool) ->
             _lanes(gpu, upload).copy(host + at, device + at, min(size - at, _LONGEST_JOB), fresh, alone)
 
 
+class UploadStream(Stream):
+    """Has only uploads and their kernels, so one upload can follow another without a pause."""
+
+    reads_host = False
+    """Whether a copy from the user's pinned memory may be under way."""
+
+    def release_host(self) -> None:
+        """Returns once all the host memory that was uploaded may be reused."""
+        if self.reads_host:
+            self.reads_host = False
+            self.wait()
+
+
 def upload_bytes(device: int, host: int, size: int) -> None:
-    """Returns once the host memory may be reused. Later work on the current stream sees the data."""
-    stream = current().stream.handle
+    """Later work on the current stream sees the data. Except on an `UploadStream`, the host memory is free at once."""
+    stream = current().stream
     pinned = is_pinned(host, size)
-    if pinned or size <= DIRECT_BYTES:
-        check(cu.cuMemcpyHtoDAsync(device, host, size, stream))
-        if pinned:
-            with beside_captures():
-                check(cu.cuStreamSynchronize(stream))
-        return
-    with beside_captures():
-        if size > 2 * BUFFER_BYTES:  # it may have to wait for queued work, and one thread spinning is enough
-            check(cu.cuStreamSynchronize(stream))
-        _over_lanes(host, device, size, True, False)
+    direct = pinned or size <= DIRECT_BYTES
+    if direct:
+        check(cu.cuMemcpyHtoDAsync(device, host, size, stream.handle))
+    if type(stream) is UploadStream:
+        stream.reads_host |= pinned
+    elif pinned or size > 2 * BUFFER_BYTES:  # the lanes may have to wait for queued work; one thread spinning is enough
+        with beside_captures():
+            check(cu.cuStreamSynchronize(stream.handle))
+    if not direct:
+        with beside_captures():
+            _over_lanes(host, device, size, True, False)
 
 
 def download_bytes(host: int, device: int, size: int, fresh: bool = False) -> None:

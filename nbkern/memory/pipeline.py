@@ -15,6 +15,7 @@ import numpy as np
 from nbkern.memory import helpers
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
+from nbkern.memory.lanes import UploadStream
 from nbkern.memory.layout import Shape, dense_layout
 from nbkern.memory.transfer import download_into, upload
 from nbkern.runtime.context import aside, current, on_device
@@ -23,10 +24,10 @@ from nbkern.runtime.streams import Event, Stream
 PIPELINED_BYTES = 64 << 20
 """With less than this to cross the bus, whole transfers are as quick."""
 
-CHUNK_BYTES = 16 << 20
+CHUNK_BYTES = 32 << 20
 """In the busier direction."""
 
-ONE_WAY_CHUNKS = 4
+ONE_WAY_CHUNKS = 2
 """Where there is nothing to overlap, a chunk is this many times larger."""
 
 _CHUNKS_IN_FLIGHT = 2
@@ -35,7 +36,7 @@ _ALIGNMENT = 256
 Run = Callable[[Sequence[Any], Sequence[Array]], object]
 Key = tuple[slice, ...]
 
-_download_stream = cache(Stream.new)
+_upload_stream, _download_stream = cache(UploadStream.new), cache(Stream.new)
 
 
 def chunks(shape: Shape, order: Shape, most: int) -> Iterator[Key]:
@@ -69,24 +70,33 @@ def _land(stream: Stream, computed: Event, parts: list[tuple[np.ndarray, Array]]
 
 
 def run_in_chunks(run: Run, operands: Sequence[Any], results: Sequence[Any], order: Shape, fresh: bool) -> None:
-    """`run(operands, results)`, where some of each are host arrays. It returns when the host results are complete.
+    """`run(operands, results)`, where some of each are host arrays. It returns when the results are complete.
 
     The results have one shape, which is not empty, and the operands broadcast to it. `fresh` means that the results'
     pages are still unmapped.
     """
     up, down = (sum(x.itemsize for x in side if isinstance(x, np.ndarray)) for side in (operands, results))
     most = CHUNK_BYTES * (1 if up and down else ONE_WAY_CHUNKS) // max(up, down, 1)
+    users = current().stream
+    with aside(_upload_stream(users.device)) as stream:
+        users.wait()
+        try:
+            _overlap(run, operands, results, chunks(results[0].shape, order, max(most, 1)), fresh)
+        finally:
+            stream.wait()
+
+
+def _overlap(run: Run, operands: Sequence[Any], results: Sequence[Any], keys: Iterator[Key], fresh: bool) -> None:
     stream = current().stream
     downloads, landing = _download_stream(stream.device), deque[Any]()
     with helpers.in_order() as submit:
-        for key in chunks(results[0].shape, order, max(most, 1)):
+        for key in keys:
             inputs = [upload(part) if isinstance(part := _part(x, key), np.ndarray) else part for x in operands]
             parts = [_part(x, key) for x in results]
             outputs = [_room_for(part) if isinstance(part, np.ndarray) else part for part in parts]
             run(inputs, outputs)
             del inputs
-            if down:
-                due = [each for each in zip(parts, outputs, strict=True) if isinstance(each[0], np.ndarray)]
+            if due := [each for each in zip(parts, outputs, strict=True) if isinstance(each[0], np.ndarray)]:
                 landing.append(submit(_land, downloads, Event(stream.handle), due, fresh))
             if len(landing) > _CHUNKS_IN_FLIGHT:
                 landing.popleft().result()

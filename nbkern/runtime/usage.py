@@ -65,10 +65,10 @@ class Memory:
             finally:
                 self._set(writer, users)
 
-    def hand_to(self, stream: Stream | None) -> None:
+    def hand_to(self, stream: Stream) -> None:
         """From now on only `stream` has work on it. The caller has seen to the earlier work."""
         with lock:
-            self._set(stream, (stream,) if stream else ())
+            self._set(stream, (stream,))
 
     def share(self, libraries: Sequence[CurrentStream]) -> None:
         if new := [each for each in libraries if each not in self.sharers]:
