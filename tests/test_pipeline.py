@@ -1,6 +1,7 @@
 """Elementwise calls on large host arrays. The thresholds are lowered, so that small arrays count as large."""
 
 import signal
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from support import LAYOUTS, Placed, filled, races
 
 import nbkern as nk
 from nbkern.elementwise import streaming
-from nbkern.memory import helpers, pipeline
+from nbkern.memory import lanes, rearrange
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
@@ -17,14 +18,19 @@ MIB = 1 << 20
 
 @pytest.fixture
 def chunked(monkeypatch):
-    """The number of chunks that have been started."""
-    monkeypatch.setattr(streaming, "_SHARE_OF_FREE_MEMORY", 1 << 60)
-    monkeypatch.setattr(helpers, "SMALLEST_SHARE", 64)
-    for name, size in ("PIPELINED_BYTES", 1024), ("CHUNK_BYTES", 400), ("ONE_WAY_CHUNKS", 2):
-        monkeypatch.setattr(pipeline, name, size)
-    started, chunks = [], pipeline.chunks
-    monkeypatch.setattr(pipeline, "chunks", lambda *given: (started.append(1) or key for key in chunks(*given)))
-    return started.__len__
+    """How many calls have gone through the lanes, and how many parts of calls have not."""
+    counts = Counter()
+    monkeypatch.setattr(rearrange, "SMALLEST_SHARE", 64)
+    monkeypatch.setattr(
+        lanes, "schedule", lambda size, fresh, real=lanes.schedule: real(size, fresh) if size > MIB else (3, 1024)
+    )
+    monkeypatch.setattr(lanes, "_LONGEST_JOB", 4 * MIB)
+    for name, size in ("STREAMED_BYTES", 1024), ("CHUNK_BYTES", (100, 400)), ("_SHARE_OF_FREE_MEMORY", 1 << 60):
+        monkeypatch.setattr(streaming, name, size)
+    for name, kind in ("run_on_lanes", "lanes"), ("_run_whole", "parts"):
+        real = getattr(streaming, name)
+        monkeypatch.setattr(streaming, name, lambda *given, f=real, k=kind: counts.update([k]) or f(*given))
+    return counts
 
 
 def noise(*shape, seed=0):
@@ -37,7 +43,7 @@ def test_chunks_tile_any_shape():
         shape = tuple(random.choice([1, 2, 3, 7, 300], random.integers(1, 4), p=[0.2, 0.2, 0.3, 0.25, 0.05]).tolist())
         order, most = tuple(random.permutation(len(shape)).tolist()), int(random.integers(20, 700))
         hits = np.zeros([shape[axis] for axis in order], int).transpose(np.argsort(order))
-        for key in pipeline.chunks(shape, order, most):
+        for key in streaming.chunks(shape, order, most):
             hits[key] += 1
             assert hits[key].size <= most and hits[key].transpose(order).flags.c_contiguous
         assert (hits == 1).all()
@@ -50,7 +56,7 @@ def test_layouts(chunked, source, target):
     out = target and Placed(0 * a, target, on_device=False)
     got = nk.subtract(Placed(a, source, on_device=False).array, b, out=out and out.array)
     np.testing.assert_array_equal(got, a - b, strict=True)
-    assert chunked() > 3
+    assert chunked["lanes"] if source in ("plain", "offset") and not target else chunked["parts"] > 3
     if out:
         assert got is out.array
         out.assert_untouched(outside_only=True)
@@ -71,7 +77,7 @@ def test_unusual_host_arrays(chunked, tmp_path):
     for out in np.zeros(values.shape, ">f4"), np.load(tmp_path / "values.npy", "r+"), fields["value"], pinned:
         np.testing.assert_array_equal(nk.add(values, 2, out=out), values + 2)
         np.testing.assert_array_equal(nk.to_host(nk.to_device(values), out=out), values)
-    assert chunked() > 30
+    assert chunked["lanes"] == 5 and chunked["parts"] > 15
 
 
 def test_broadcasting_and_mixed_places(chunked):
@@ -90,6 +96,27 @@ def test_broadcasting_and_mixed_places(chunked):
     np.testing.assert_array_equal(on_device, x[::-1] + x)
     on_device[...] = x[None].astype("f8")
     np.testing.assert_array_equal(on_device, x)
+
+
+@pytest.mark.parametrize("order", ["C", "F"])
+@pytest.mark.parametrize("shape", [(701,), (67, 3), (5, 11, 7), (3, 3, 50)])
+def test_the_lanes_take_runs_all_the_way(chunked, monkeypatch, shape, order):
+    monkeypatch.setattr(streaming, "CHUNK_BYTES", (300, 400))
+    x, y = noise(*shape).copy(order), noise(*shape, seed=1).astype("i2").copy(order)
+    inner = 3 if len(shape) == 1 else noise(*(shape[-1:] if order == "C" else (shape[0], *[1] * (len(shape) - 1))))
+    got = nk.fuse(lambda x, y, inner: (x > y, x * inner + y))(x, y, inner)
+    np.testing.assert_array_equal(got[0], x > y, strict=True)
+    np.testing.assert_array_equal(got[1], x * inner + y, strict=True)
+    assert chunked["lanes"] == 1 and chunked["parts"] <= 1
+
+
+def test_a_job_is_cut_for_ctrl_c(chunked, monkeypatch):
+    x = noise(1501)
+    monkeypatch.setattr(lanes, "_LONGEST_JOB", 2048)
+    np.testing.assert_array_equal(nk.add(x, 1), x + 1)
+    monkeypatch.setattr(lanes, "_LONGEST_JOB", 4 * MIB)
+    x = noise(2 * MIB + 77)
+    assert np.array_equal(nk.to_device(x), x)
 
 
 def test_several_results(chunked):
@@ -122,14 +149,14 @@ def test_bad_input_writes_nothing(chunked):
 
 @races
 def test_device_operands_are_waited_for(chunked, stall, value):
-    x = filled(0, 400)
-    stall()
-    x += value
-    assert (nk.add(np.ones(400, "f4"), x) == value + 1).all()
+    for x in filled(0, 400), filled(0, 1):
+        stall()
+        x += value
+        assert (nk.add(np.ones(400, "f4"), x) == value + 1).all()
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")  # one that lands in a destructor
-@pytest.mark.parametrize("call", [nk.to_device, lambda x: nk.cast(x[::3000], "float64")], ids=["lanes", "pipeline"])
+@pytest.mark.parametrize("call", [nk.to_device, lambda x: nk.cast(x[:1500], "float64")], ids=["lanes", "pipeline"])
 def test_ctrl_c_leaves_the_lanes_usable(chunked, call):
     values = np.arange(4 * MIB, dtype="i4")
     want, before = nk.to_host(call(values)), signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -152,6 +179,8 @@ def test_at_full_size(shape):
     x = np.random.default_rng(0).standard_normal(shape, np.float32)
     whole = nk.to_host(nk.gelu(nk.to_device(x)))
     check(whole.ravel()[::1001], reference.gelu(x.ravel()[::1001]))
+    assert np.array_equal(nk.add(x, x[..., :1].ravel()[:1]), x + x.flat[0])
+    assert np.array_equal(nk.axpy(2, x, x), 3 * x) and np.array_equal(nk.add(x, x[0]), x + x[0])
     for view in np.s_[...], np.s_[..., ::-2]:
         assert np.array_equal(nk.gelu(x[view]), whole[view])
         assert np.array_equal(nk.gelu(x.astype(">f4")[view].T), whole[view].T)

@@ -16,7 +16,7 @@ from nbkern.runtime.access import wrong_gpu
 from nbkern.runtime.context import aside, current, on_device
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import usable
-from nbkern.runtime.streams import Event
+from nbkern.runtime.streams import Event, beside_captures
 from nbkern.runtime.usage import lock
 
 _PATIENCE_SECONDS = 2
@@ -51,7 +51,7 @@ class _Feeder:
 
     def _feed(self, source: Iterator[Any], device: Device) -> None:
         try:
-            with on_device(device):
+            with on_device(device), beside_captures():
                 stream = UploadStream.new(device)
                 try:
                     while self._feed_one(source, stream):

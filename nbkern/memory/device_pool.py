@@ -28,7 +28,7 @@ from nbkern.runtime.streams import Event, Stream, beside_captures
 from nbkern.runtime.usage import Memory
 
 MOST_SPARE_SIZES = 64
-MOST_QUARANTINED = 1024
+MOST_QUARANTINED = 256
 _SHARE_OF_MEMORY = 32
 """Each of the three ways holds back about this share of the GPU's memory at most."""
 

@@ -2,6 +2,9 @@
 
 Lanes share a job and claim its chunks one at a time, so a lane that wakes late or runs slowly just does less. A lane
 reads the job only while it holds a chunk, and the job is not replaced until every chunk is reported done.
+
+A job has inputs to upload, results to download, or both. With both, each chunk goes to the lane's scratch memory, and
+through the lane's kernel.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,10 +17,12 @@ from numba.extending import intrinsic
 
 # A job is an array of int64, as is a lane. These are their fields.
 UNCLAIMED, DONE = 0, 8  # on cache lines of their own
-CHUNKS, CHUNK_BYTES, SIZE, HOST, DEVICE, UPLOAD, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
-COPY_UP, COPY_DOWN, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 37)
-JOB_FIELDS = SEMAPHORE + 8
-STREAM, BUFFERS, EVENTS, TURNS = 0, 1, 3, 5
+CHUNKS, CHUNK, SIZE, SPAN, INPUTS, ARRAYS, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
+COPY_UP, COPY_DOWN, LAUNCH, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 38)
+HOST, DEVICE, UNIT, OFFSET, STAGED, RUN_FIELDS = range(6)  # of each array, the inputs first
+RUNS, MOST_ARRAYS = SEMAPHORE + 8, 16
+JOB_FIELDS = RUNS + MOST_ARRAYS * RUN_FIELDS
+STREAM, BUFFERS, EVENTS, TURNS, KERNEL, SCRATCH, LANE_FIELDS = 0, 1, 3, 5, 7, 10, 11
 
 BUFFER_BYTES = 4 << 20
 
@@ -68,6 +73,17 @@ def _emit_lines(builder: ir.IRBuilder, target: Any, source: Any, size: Any) -> A
     return size
 
 
+def _emit_copy(builder: ir.IRBuilder, job: Any, target: Any, source: Any, size: Any, fresh: Any) -> Any:
+    """A fresh page is in the cache once the system has cleared it, so there plain stores are quicker."""
+    plain = builder.or_(builder.icmp_signed("<", size, _WORD(8 * _LINE)), builder.icmp_signed("!=", fresh, _WORD(0)))
+    head = builder.select(plain, size, builder.and_(builder.neg(target), _WORD(_LINE - 1)))
+    body = builder.and_(builder.sub(size, head), _WORD(-4 * _LINE))
+    end, memcpy = builder.add(head, body), _WORD(MEMCPY)
+    _emit_call(builder, job, memcpy, target, source, head)
+    _emit_call(builder, job, memcpy, builder.add(target, end), builder.add(source, end), builder.sub(size, end))
+    return _emit_lines(builder, builder.add(target, head), builder.add(source, head), body)
+
+
 _get = _on_words(
     2, lambda builder, base, index: builder.load_atomic(_field(builder, base, index), "acquire", 8, typ=_WORD)
 )
@@ -79,7 +95,7 @@ _set = _on_words(
 )
 # Calls the function in a field of the job. One with fewer than four parameters ignores the rest.
 _libc, _driver = _on_words(6, _emit_call), _on_words(6, _emit_checked_call)
-_copy_lines = _on_words(3, _emit_lines)
+_copy = _on_words(5, _emit_copy)
 
 
 def run_lane(job: int, lane: int, is_helper: int) -> int:
@@ -92,43 +108,46 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
     while True:
         if is_helper:
             _libc(job, SLEEP, semaphore, 0, 0, 0)
-        # Each turn starts the DMA of one chunk and does the host copy of one, on opposite buffers.
+        # Each turn sends one chunk on its way, and takes the results of the one before out of the other buffer.
         taken, side, landing, landing_at, landed_in = 0, 0, 0, 0, 0
         while True:
             left = _add(job, UNCLAIMED, -1)
             if left <= 0 and not landing:
                 break
-            upload, chunk = _get(job, UPLOAD), _get(job, CHUNK_BYTES)
+            inputs, arrays, chunk = _get(job, INPUTS), _get(job, ARRAYS), _get(job, CHUNK)
             at = (_get(job, CHUNKS) - left) * chunk
-            size = _get(job, SIZE) - at if left == 1 else chunk if left > 0 else 0
+            count = _get(job, SIZE) - at if left == 1 else chunk if left > 0 else 0
             # Small chunks move through the whole buffer: DMA runs at half speed on lines still in a core's cache.
-            buffer = _get(lane, BUFFERS + side) + (_add(lane, TURNS + side, int(size > 0)) * chunk & BUFFER_BYTES - 1)
-            event = _get(lane, EVENTS + side)
-            if size and not taken:
-                _driver(job, STREAM_WAIT, stream, _get(job, READY), 0, 0)
-            if upload:
-                target, source, count, filled = buffer, _get(job, HOST) + at, size, event
-            else:
-                if size:
-                    _driver(job, COPY_DOWN, buffer, _get(job, DEVICE) + at, size, stream)
-                    _driver(job, RECORD, event, stream, 0, 0)
-                target, source = _get(job, HOST) + landing_at, landed_in
-                count, filled = landing, _get(lane, EVENTS + 1 - side)
-                landing, landing_at, landed_in = size, at, buffer
+            turn = _add(lane, TURNS + side, int(count > 0))
+            buffer, event = _get(lane, BUFFERS + side) + (turn * _get(job, SPAN) & BUFFER_BYTES - 1), EVENTS + side
             if count:
-                _driver(job, WAIT, filled, 0, 0, 0)
-                # A fresh page is in the cache once the system has cleared it, so there plain stores are quicker.
-                head = -target & (_LINE - 1) if count >= 8 * _LINE and not _get(job, FRESH) else count
-                body = (count - head) & -4 * _LINE
-                _libc(job, MEMCPY, target, source, head, 0)
-                _libc(job, MEMCPY, target + head + body, source + head + body, count - head - body, 0)
-                _copy_lines(target + head, source + head, body)
-            if upload:
-                _driver(job, COPY_UP, _get(job, DEVICE) + at, buffer, size, stream)
-                _driver(job, RECORD, event, stream, 0, 0)
-            taken, side = taken + (size > 0), 1 - side
+                if not taken:
+                    _driver(job, STREAM_WAIT, stream, _get(job, READY), 0, 0)
+                if inputs:
+                    _driver(job, WAIT, _get(lane, event), 0, 0, 0)
+                for i in range(arrays):
+                    run = job + 8 * (RUNS + i * RUN_FIELDS)
+                    start, size = at * _get(run, UNIT), count * _get(run, UNIT)
+                    device = _get(run, DEVICE) + (_get(lane, SCRATCH) if 0 < inputs < arrays else start)
+                    pinned = buffer + _get(run, OFFSET) if _get(run, STAGED) else _get(run, HOST) + start
+                    if i < inputs:
+                        _copy(job, pinned, _get(run, HOST) + start, size * _get(run, STAGED), 0)
+                        _driver(job, COPY_UP, device, pinned, size, stream)
+                        continue
+                    if i == inputs > 0:
+                        _driver(job, LAUNCH, _get(lane, KERNEL), _get(lane, KERNEL + 1), _get(lane, KERNEL + 2), 0)
+                    _driver(job, COPY_DOWN, pinned, device, size, stream)
+                _driver(job, RECORD, _get(lane, event), stream, 0, 0)
+            if landing:
+                _driver(job, WAIT, _get(lane, EVENTS + 1 - side), 0, 0, 0)
+                for i in range(inputs, arrays):
+                    run = job + 8 * (RUNS + i * RUN_FIELDS)
+                    target, size = _get(run, HOST) + landing_at * _get(run, UNIT), landing * _get(run, UNIT)
+                    _copy(job, target, landed_in + _get(run, OFFSET), size * _get(run, STAGED), _get(job, FRESH))
+            landing, landing_at, landed_in = count if inputs < arrays else 0, at, buffer
+            taken, side = taken + (count > 0), 1 - side
         if taken:
-            if _get(job, UPLOAD):  # the last chunks are still on their way
+            if _get(job, INPUTS) == _get(job, ARRAYS):  # the last chunks are still on their way
                 _driver(job, STREAM_WAIT, _get(job, CALLER_STREAM), _get(lane, EVENTS + 1 - side), 0, 0)
             _add(job, DONE, taken)
         if not is_helper:

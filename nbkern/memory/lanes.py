@@ -9,8 +9,9 @@ import ctypes
 import os
 import threading
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +23,8 @@ from nbkern.runtime.context import current
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu, entry_point, failure
 from nbkern.runtime.native import host_function
-from nbkern.runtime.streams import OwnedHandle, Stream, beside_captures, new_event
+from nbkern.runtime.prepared import Prepared
+from nbkern.runtime.streams import Stream, beside_captures, new_event
 
 if SIMULATED:
     from nbkern.runtime.simulator import uninterrupted
@@ -31,7 +33,6 @@ DIRECT_BYTES = 1 << 20
 """Up to this size the driver's own staging is as quick."""
 
 MOST_LANES = 12
-_MOST_EACH_WAY = 8
 _SMALLEST_CHUNK = 512 << 10
 _CHUNKS_PER_LANE = 2
 _LONGEST_JOB = 1 << 30
@@ -40,6 +41,7 @@ _LONGEST_JOB = 1 << 30
 _DRIVER = {
     fields.COPY_UP: "cuMemcpyHtoDAsync",
     fields.COPY_DOWN: "cuMemcpyDtoHAsync",
+    fields.LAUNCH: "cuLaunchKernelEx",
     fields.RECORD: "cuEventRecord",
     fields.WAIT: "cuEventSynchronize",
     fields.STREAM_WAIT: "cuStreamWaitEvent",
@@ -47,34 +49,44 @@ _DRIVER = {
 _LIBC = {fields.MEMCPY: "memcpy", fields.YIELD: "sched_yield", fields.POST: "sem_post", fields.SLEEP: "sem_wait"}
 
 
-def _schedule(size: int, fresh: bool, alone: bool) -> tuple[int, int]:
-    """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped.
-
-    `alone` means that nothing is going the other way.
-    """
-    cores = len(os.sched_getaffinity(0))
-    lanes = min(MOST_LANES, cores) if alone or fresh else max(min(_MOST_EACH_WAY, cores // 2), 1)
+def schedule(size: int, fresh: bool) -> tuple[int, int]:
+    """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped."""
+    lanes = min(MOST_LANES, len(os.sched_getaffinity(0)))
     share = 1 << max((size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1, 0)
     # Two lanes that fault on one huge page would each clear a page.
     chunk = min(BUFFER_BYTES, max(HUGE_PAGE if fresh else _SMALLEST_CHUNK, share))
     return min(lanes, -(-size // chunk)), chunk
 
 
+class Run(NamedTuple):
+    """One array of a job."""
+
+    host: int
+    device: int
+    """An address, or with a kernel an offset into the lane's scratch memory."""
+    unit: int = 1
+    """The bytes in each of the units that the job counts in."""
+    offset: int = 0
+    """Into the lane's buffer."""
+    staged: bool = True
+
+
 class _Lane:
-    def __init__(self) -> None:
-        self.memory, self.stream = PinnedMemory(2 * BUFFER_BYTES), OwnedHandle()
+    def __init__(self, device: Device) -> None:
+        self.memory, self.stream = PinnedMemory(2 * BUFFER_BYTES), Stream.new(device)
+        self.fields = np.zeros(fields.LANE_FIELDS, np.int64)
         buffers = self.memory.address, self.memory.address + BUFFER_BYTES
-        self.fields = np.array([self.stream.handle, *buffers, int(new_event()), int(new_event()), 0, 0], np.int64)
+        self.fields[: fields.TURNS] = self.stream.handle, *buffers, int(new_event()), int(new_event())
+
+    def repeat(self, launch: Prepared, scratch: int) -> None:
+        self.fields[fields.KERNEL :] = *launch.arguments, scratch
 
 
-_run_lane = cache(lambda: host_function(fields.run_lane, 3))
+class _Team:
+    """A GPU's lanes, made as they are needed. The first belongs to whichever thread is calling."""
 
-
-class _Lanes:
-    """One direction's lanes, made as they are needed. The first belongs to whichever thread is calling."""
-
-    def __init__(self, device: Device, upload: bool) -> None:
-        self.device, self.upload, self.run = device, upload, _run_lane()
+    def __init__(self, device: Device) -> None:
+        self.device, self.run = device, host_function(fields.run_lane, 3)
         if SIMULATED:
             self.run = uninterrupted(self.run)
         self.lanes: list[_Lane] = []
@@ -91,36 +103,48 @@ class _Lanes:
         with self.device.errand():
             self.run(self.job.ctypes.data, lane.fields.ctypes.data, 1)
 
-    def copy(self, host: int, device: int, size: int, fresh: bool, alone: bool) -> None:
-        count, chunk = _schedule(size, fresh, alone)
-        chunks, stream = -(-size // chunk), current().stream.handle
+    def grow(self, count: int) -> None:
         while len(self.lanes) < count:
-            self.lanes.append(_Lane())
+            self.lanes.append(_Lane(self.device))
             if len(self.lanes) > 1:
                 with contextlib.suppress(RuntimeError):  # Python is exiting, and the other lanes have to do it all
                     threading.Thread(target=self._serve, args=self.lanes[-1:], name="nbkern lane", daemon=True).start()
-        check(cu.cuEventRecord(self.ready, stream))
-        self.job[fields.DONE] = 0
-        described = chunks, chunk, size, host, device, self.upload, int(self.ready), stream, count - 1, 0, fresh
-        self.job[fields.CHUNKS : fields.FRESH + 1] = described
-        # One native call from start to end, so Ctrl-C cannot leave a job half done.
-        code = self.run(self.job.ctypes.data, self.lanes[0].fields.ctypes.data, 0)
-        if code:
-            raise failure(code)
+
+    def work(
+        self, count: int, inputs: Sequence[Run], outputs: Sequence[Run], size: int, chunk: int, span: int, fresh: bool
+    ) -> None:
+        """On about `count` lanes. `size` and `chunk` are in units. A chunk takes up `span` bytes of a buffer."""
+        job, runs, stream = self.job, [*inputs, *outputs], current().stream.handle
+        longest = _LONGEST_JOB // span * chunk
+        for at in range(0, size, longest):
+            check(cu.cuEventRecord(self.ready, stream))
+            part, moves = min(size - at, longest), not (inputs and outputs)
+            work = -(-part // chunk), chunk, part, span, len(inputs), len(runs)
+            job[fields.DONE] = 0
+            job[fields.CHUNKS : fields.FRESH + 1] = *work, int(self.ready), stream, count - 1, 0, fresh
+            for i, (host, device, unit, *rest) in enumerate(runs):
+                first = fields.RUNS + i * fields.RUN_FIELDS
+                job[first : first + fields.RUN_FIELDS] = host + at * unit, device + at * unit * moves, unit, *rest
+            # One native call from start to end, so Ctrl-C cannot leave a job half done.
+            code = self.run(job.ctypes.data, self.lanes[0].fields.ctypes.data, 0)
+            if code:
+                raise failure(code)
 
 
-_lanes = cache(_Lanes)
-_turns: defaultdict[tuple[Device, bool], Any] = defaultdict(threading.Lock)
-os.register_at_fork(after_in_child=_lanes.cache_clear)
+team = cache(_Team)
+_turns: defaultdict[Device, Any] = defaultdict(threading.Lock)
+turn = _turns.__getitem__
+"""The lock to hold while using a GPU's team."""
+
+os.register_at_fork(after_in_child=team.cache_clear)
 os.register_at_fork(after_in_child=_turns.clear)
 
 
-def _over_lanes(host: int, device: int, size: int, upload: bool, fresh: bool) -> None:
-    gpu = current().device
-    for at in range(0, size, _LONGEST_JOB):
-        with _turns[gpu, upload]:
-            alone = not _turns[gpu, not upload].locked()
-            _lanes(gpu, upload).copy(host + at, device + at, min(size - at, _LONGEST_JOB), fresh, alone)
+def _over_lanes(inputs: Sequence[Run], outputs: Sequence[Run], size: int, fresh: bool) -> None:
+    device, (count, chunk) = current().device, schedule(size, fresh)
+    with turn(device):
+        team(device).grow(count)
+        team(device).work(count, inputs, outputs, size, chunk, chunk, fresh)
 
 
 class UploadStream(Stream):
@@ -150,7 +174,7 @@ def upload_bytes(device: int, host: int, size: int) -> None:
             check(cu.cuStreamSynchronize(stream.handle))
     if not direct:
         with beside_captures():
-            _over_lanes(host, device, size, True, False)
+            _over_lanes([Run(host, device)], [], size, False)
 
 
 def download_bytes(host: int, device: int, size: int, fresh: bool = False) -> None:
@@ -162,4 +186,4 @@ def download_bytes(host: int, device: int, size: int, fresh: bool = False) -> No
             check(cu.cuMemcpyDtoHAsync(host, device, size, stream))
         check(cu.cuStreamSynchronize(stream))
         if not direct:
-            _over_lanes(host, device, size, False, fresh)
+            _over_lanes([], [Run(host, device)], size, fresh)

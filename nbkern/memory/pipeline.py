@@ -1,104 +1,102 @@
-"""Elementwise work on large host arrays, a chunk at a time.
+"""Elementwise work on host arrays that the lanes take all the way, piece by piece: up, through the kernel and down.
 
-The caller uploads a chunk and launches its kernel while another thread downloads the chunk before, so both directions
-of the bus are busy. Threads that each took a chunk all the way would spend longer handing over the GIL than copying.
+Lanes are at different stages, so both directions of the bus, the GPU and the host's cores are busy at once. All pieces
+are alike, so each lane repeats one launch, and Python has no part in it.
 """
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from nbkern.memory import helpers
-from nbkern.memory.array import Array, allocate
-from nbkern.memory.interchange import layout_of
-from nbkern.memory.lanes import UploadStream
+from nbkern.memory import lanes
+from nbkern.memory.array import Array
+from nbkern.memory.device_pool import Allocation
+from nbkern.memory.host_pool import is_pinned
+from nbkern.memory.lane_loop import BUFFER_BYTES, MOST_ARRAYS
 from nbkern.memory.layout import Shape, dense_layout
-from nbkern.memory.transfer import download_into, upload
-from nbkern.runtime.context import aside, current, on_device
-from nbkern.runtime.streams import Event, Stream
+from nbkern.runtime.context import current
+from nbkern.runtime.prepared import prepare
+from nbkern.runtime.streams import beside_captures
 
-PIPELINED_BYTES = 64 << 20
-"""With less than this to cross the bus, whole transfers are as quick."""
-
-CHUNK_BYTES = 32 << 20
-"""In the busier direction."""
-
-ONE_WAY_CHUNKS = 2
-"""Where there is nothing to overlap, a chunk is this many times larger."""
-
-_CHUNKS_IN_FLIGHT = 2
 _ALIGNMENT = 256
 
 Run = Callable[[Sequence[Any], Sequence[Array]], object]
-Key = tuple[slice, ...]
-
-_upload_stream, _download_stream = cache(UploadStream.new), cache(Stream.new)
 
 
-def chunks(shape: Shape, order: Shape, most: int) -> Iterator[Key]:
-    """Blocks of at most `most` elements that tile `shape`. Each is one run in the memory `order`."""
-    steps, room = list(shape), most
-    for axis in reversed(order):
-        if shape[axis] > room:
-            steps[axis] = room - room % _ALIGNMENT or room  # so that every chunk of an array is aligned alike
-        room //= steps[axis]
-    for at in itertools.product(*(range(0, shape[axis], steps[axis]) for axis in order)):
-        starts = dict(zip(order, at, strict=True))
-        yield tuple(slice(starts[axis], starts[axis] + step) for axis, step in enumerate(steps))
+def as_rows(operands: Sequence[Any], results: Sequence[Any], order: Shape) -> tuple[list[Any], list[Any]] | None:
+    """The same call on views whose first axis can be cut into pieces that are all alike, if there are such views.
 
-
-def _part(x: Any, key: Key) -> Any:
-    if not isinstance(x, Array | np.ndarray) or not x.ndim:
-        return x
-    return x[tuple(each if length > 1 else slice(None) for each, length in zip(key[-x.ndim :], x.shape, strict=True))]
-
-
-def _room_for(part: np.ndarray) -> Array:
-    wanted = layout_of(part)
-    return allocate(dense_layout(wanted.shape, wanted.dtype, wanted.order))
-
-
-def _land(stream: Stream, computed: Event, parts: list[tuple[np.ndarray, Array]], fresh: bool) -> None:
-    with on_device(stream.device), aside(stream):
-        computed.precede(stream.handle)
-        for host, source in parts:
-            download_into(host, source, fresh)
-
-
-def run_in_chunks(run: Run, operands: Sequence[Any], results: Sequence[Any], order: Shape, fresh: bool) -> None:
-    """`run(operands, results)`, where some of each are host arrays. It returns when the results are complete.
-
-    The results have one shape, which is not empty, and the operands broadcast to it. `fresh` means that the results'
-    pages are still unmapped.
+    The host arrays must be whole runs of one layout, and the device ones the same for every row.
     """
-    up, down = (sum(x.itemsize for x in side if isinstance(x, np.ndarray)) for side in (operands, results))
-    most = CHUNK_BYTES * (1 if up and down else ONE_WAY_CHUNKS) // max(up, down, 1)
-    users = current().stream
-    with aside(_upload_stream(users.device)) as stream:
-        users.wait()
-        try:
-            _overlap(run, operands, results, chunks(results[0].shape, order, max(most, 1)), fresh)
-        finally:
-            stream.wait()
+    if not all(type(x) is np.ndarray for x in results):
+        return None
+    rank, shape = len(order), tuple(results[0].shape[axis] for axis in order)
+    turned = [
+        x[(None,) * (rank - x.ndim) + (...,)].transpose(order) if isinstance(x, Array | np.ndarray) else x
+        for x in (*operands, *results)
+    ]
+    hosts, devices = [x for x in turned if type(x) is np.ndarray], [x for x in turned if type(x) is Array]
+    merged = next((axis for axis in range(rank) if any(x.shape[axis] > 1 for x in devices)), rank)
+    runs = all(x.shape == shape and x.flags.c_contiguous and x.dtype.isnative for x in hosts)
+    row_bytes = math.prod(shape[merged:]) * sum(x.itemsize for x in hosts)
+    if not runs or not len(results) < len(hosts) <= MOST_ARRAYS or row_bytes > BUFFER_BYTES - MOST_ARRAYS * _ALIGNMENT:
+        return None
+    rows = [
+        x.reshape(-1, *shape[merged:]) if type(x) is np.ndarray else x[(0,) * merged] if type(x) is Array else x
+        for x in turned
+    ]
+    return rows[: len(operands)], rows[len(operands) :]
 
 
-def _overlap(run: Run, operands: Sequence[Any], results: Sequence[Any], keys: Iterator[Key], fresh: bool) -> None:
+def _runs(arrays: Sequence[Any], step: int, device: int) -> list[lanes.Run]:
+    runs, offset = [], 0
+    for x in arrays:
+        if type(x) is np.ndarray:
+            address, row = x.ctypes.data, x.nbytes // len(x)
+            runs.append(lanes.Run(address, device + offset, row, offset, not is_pinned(address, x.nbytes)))
+            offset += step * row + -step * row % _ALIGNMENT
+    return runs
+
+
+def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray], fresh: bool) -> int:
+    """`run(operands, results)` on what `as_rows` gave, for all but the last few rows. It returns how many it did."""
+    total = len(results[0])
+    # A lane's buffer holds a piece's inputs, and later its results.
+    row = max(sum(x.nbytes for x in side if type(x) is np.ndarray) for side in (operands, results)) // total
+    count, span = lanes.schedule(total * row, fresh)
+    padding = _ALIGNMENT * (max(sum(type(x) is np.ndarray for x in side) for side in (operands, results)) - 1)
+    span = span if row + padding <= span else BUFFER_BYTES
+    step = total // math.ceil(total / ((span - padding) // row))  # as even as can be, so that little is left over
+    step = step - step % 64 if step >= 1024 else step  # whole cache lines
     stream = current().stream
-    downloads, landing = _download_stream(stream.device), deque[Any]()
-    with helpers.in_order() as submit:
-        for key in keys:
-            inputs = [upload(part) if isinstance(part := _part(x, key), np.ndarray) else part for x in operands]
-            parts = [_part(x, key) for x in results]
-            outputs = [_room_for(part) if isinstance(part, np.ndarray) else part for part in parts]
-            run(inputs, outputs)
-            del inputs
-            if due := [each for each in zip(parts, outputs, strict=True) if isinstance(each[0], np.ndarray)]:
-                landing.append(submit(_land, downloads, Event(stream.handle), due, fresh))
-            if len(landing) > _CHUNKS_IN_FLIGHT:
-                landing.popleft().result()
-        for each in landing:
-            each.result()
+    scratch = Allocation(lanes.MOST_LANES * 2 * span, stream)
+    inputs, outputs = _runs(operands, step, 0), _runs(results, step, span)
+
+    def launch_in(start: int) -> None:
+        places = iter(inputs + outputs)
+        pieces: list[Any] = [
+            Array(start + next(places).device, dense_layout((step, *x.shape[1:]), x.dtype), scratch)
+            if type(x) is np.ndarray
+            else x
+            for x in (*operands, *results)
+        ]
+        run(pieces[: len(operands)], pieces[len(operands) :])
+
+    with beside_captures():
+        stream.wait()  # one thread spinning is enough
+        with lanes.turn(stream.device):
+            team = lanes.team(stream.device)
+            team.grow(count)
+            starts = [scratch.address + i * 2 * span for i in range(len(team.lanes))]
+            launches = [
+                prepare(partial(launch_in, at), lane.stream) for at, lane in zip(starts, team.lanes, strict=True)
+            ]
+            if any(len(each) != 1 for each in launches):
+                return 0
+            for lane, start, (launch,) in zip(team.lanes, starts, launches, strict=True):
+                lane.repeat(launch, start)
+            team.work(count, inputs, outputs, total - total % step, step, span, fresh)
+    return total - total % step

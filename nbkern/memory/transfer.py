@@ -5,10 +5,10 @@ import numpy as np
 from nbkern.memory import host_pool
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.device_pool import Allocation
-from nbkern.memory.helpers import rearrange
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
 from nbkern.memory.layout import Layout, dense_layout, layout_at, same_steps
+from nbkern.memory.rearrange import rearrange
 
 _SPARSEST = 4
 """A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""

@@ -14,7 +14,7 @@ from nbkern.errors import CudaError
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.runtime import devices, libraries
 from nbkern.runtime.devices import Device
-from nbkern.runtime.driver import check, cu
+from nbkern.runtime.driver import check, cu, entry_point
 from nbkern.runtime.recording import foreign_recording
 from nbkern.runtime.streams import Stream, beside_captures, capturing
 
@@ -42,7 +42,17 @@ def _always() -> bool:
 class ThreadState:
     """A thread's stream on one GPU, and the buffer that it packs launches into."""
 
-    __slots__ = ("buffer", "choices", "config", "device", "may_be_stale", "parameters", "stream", "torch_stream")
+    __slots__ = (
+        "buffer",
+        "choices",
+        "config",
+        "device",
+        "may_be_stale",
+        "parameters",
+        "stream",
+        "submit",
+        "torch_stream",
+    )
 
     def __init__(self, device: Device) -> None:
         self.device, self.stream = device, device.default
@@ -50,6 +60,8 @@ class ThreadState:
         """The nested `with` blocks: each one's stream, and whether it is nbkern's alone."""
         self.torch_stream: Callable[[], int] | None = None
         self.may_be_stale: Callable[[], Any] = _always
+        self.submit: Any = ctypes.CFUNCTYPE(ctypes.c_int)(entry_point("cuLaunchKernelEx"))
+        self.submit.argtypes = None  # type: ignore[assignment]  # the arguments are ctypes objects already
         self.buffer = ctypes.create_string_buffer(CONFIG_BYTES + 8 * PARAMETER_SLOTS)
         start = ctypes.addressof(self.buffer)
         slots = (ctypes.c_void_p * PARAMETER_SLOTS)(*range(start + CONFIG_BYTES, start + len(self.buffer), 8))

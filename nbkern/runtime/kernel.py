@@ -5,7 +5,6 @@ import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
 from typing import Any
 
 from numba import types
@@ -15,7 +14,7 @@ from nbkern.runtime import compiler
 from nbkern.runtime.cache import cached
 from nbkern.runtime.context import PARAMETER_SLOTS, current, local
 from nbkern.runtime.devices import Device
-from nbkern.runtime.driver import check, cu, entry_point, failure
+from nbkern.runtime.driver import check, cu, failure
 from nbkern.runtime.fingerprint import fingerprint
 from nbkern.runtime.streams import beside_captures
 
@@ -37,13 +36,6 @@ def _flat(value: Any) -> Iterator[Any]:
             yield from _flat(each)
     else:
         yield value
-
-
-@cache
-def _launch_function() -> Any:
-    function = ctypes.CFUNCTYPE(ctypes.c_int)(entry_point("cuLaunchKernelEx"))
-    function.argtypes = None  # type: ignore[assignment]  # the arguments are ctypes objects already
-    return function
 
 
 class Kernel:
@@ -85,7 +77,7 @@ class Kernel:
         if SIMULATED:
             return lambda *words: simulate(self.function, blocks, threads, local.state.stream.handle, (words, *fixed))
         grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), (self._fixed.pack(*_flat(fixed)),)
-        device, submit = current().device, _launch_function()
+        device = current().device
         pack: Any = self._call.pack_into
         handle = self._load(device)
 
@@ -94,7 +86,7 @@ class Kernel:
             function = handle if state.device is device else self._load(state.device)
             head = state.buffer, 0, grid, state.stream.in_config
             pack(*head + words + tail)
-            code = submit(state.config, function, state.parameters, None)
+            code = state.submit(state.config, function, state.parameters, None)
             if code:
                 raise failure(code)
 

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -29,8 +30,9 @@ class SimulatedDriver:
     def __init__(self) -> None:
         self._device: dict[int, np.ndarray] = {}
         self._pinned: dict[int, np.ndarray] = {}
-        self._callbacks: list[Any] = []
+        self._callbacks: dict[bytes, Any] = {}
         self._captures: dict[int, list[Work]] = {}
+        self._held_back: weakref.WeakValueDictionary[int, Work] = weakref.WeakValueDictionary()
         self._thread = threading.local()
         handles = itertools.count(16)
         vars(self).update(dict.fromkeys(_NOTHING_TO_DO.split(), lambda *given: (_OK,)))
@@ -45,13 +47,11 @@ class SimulatedDriver:
         return _OK, b"on the simulator"
 
     def cuGetProcAddress(self, name: bytes, version: int, flags: int) -> tuple[Any, ...]:
-        # Four words cover every call that is made by address; the surplus is ignored.
-        self._callbacks.append(
-            ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_int64] * 4)(
-                lambda *given: getattr(self, name.decode())(*given)[0]
-            )
-        )
-        return _OK, ctypes.cast(self._callbacks[-1], ctypes.c_void_p).value
+        prototype = ctypes.CFUNCTYPE(
+            ctypes.c_int, *[ctypes.c_int64] * 4
+        )  # four words cover all; the surplus is ignored
+        callback = self._callbacks.setdefault(name, prototype(lambda *given: getattr(self, name.decode())(*given)[0]))
+        return _OK, ctypes.cast(callback, ctypes.c_void_p).value
 
     def cuDriverGetVersion(self) -> tuple[Any, ...]:
         return _OK, 0
@@ -134,6 +134,20 @@ class SimulatedDriver:
             self._captures[stream].append(work)
         else:
             work()
+
+    def hold_back(self, stream: int, work: Work) -> list[Work]:
+        """The launches that `work` makes. While one is alive, cuLaunchKernelEx takes its `id`."""
+        self.cuStreamBeginCapture(stream, None)
+        try:
+            work()
+        finally:
+            launches = self._captures.pop(stream)
+        self._held_back.update({id(each): each for each in launches})
+        return launches
+
+    def cuLaunchKernelEx(self, stream: int, function: int, parameters: int, extra: int) -> tuple[Any, ...]:
+        self.submit(stream, self._held_back[function])
+        return (_OK,)
 
     def cuStreamGetFlags(self, stream: int) -> tuple[Any, ...]:
         return _OK, bindings.CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -1,6 +1,7 @@
 """Streams, events, and ordering between streams."""
 
 import struct
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -135,10 +136,15 @@ class beside_captures:
     """By default, a thread that allocates, frees or waits ruins a capture that PyTorch has open on any thread."""
 
     __slots__ = ("_before",)
+    _thread = threading.local()
 
     def __enter__(self) -> None:
-        self._before = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+        self._before = None
+        if not getattr(self._thread, "inside", False):
+            self._before = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+            self._thread.inside = self._before is not None
 
     def __exit__(self, *raised: Any) -> None:
         if self._before is not None:
+            self._thread.inside = False
             cu.cuThreadExchangeStreamCaptureMode(self._before)

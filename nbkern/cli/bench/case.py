@@ -35,8 +35,8 @@ class Case:
     bus_bytes: int = 0
     operations: float = 0
     """Counted as bfloat16 ones."""
-    overlapped: dict[str, float] = field(default_factory=dict)
-    """The seconds that each of its parts takes alone."""
+    overlapped: dict[str, Contender] = field(default_factory=dict)
+    """Its parts, each alone. The longest is its floor."""
     tolerance: float | None = None
 
 

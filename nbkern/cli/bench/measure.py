@@ -16,7 +16,6 @@ def _floor(case: Case) -> float:
         case.device_bytes and case.device_bytes / timing.copy_rate(),
         case.bus_bytes and case.bus_bytes / timing.bus_rate(),
         case.operations and case.operations / timing.product_rate(),
-        *case.overlapped.values(),
     )
 
 
@@ -38,14 +37,16 @@ def measure(row: Row) -> dict[str, Any]:
         nk.empty_cache()
         times = {name: timing.race({name: _keeping_results(each)}, clock)[name] for name, each in contenders.items()}
     else:
-        times = timing.race(contenders, clock)
+        times = timing.race(contenders | case.overlapped, clock)
+    parts = {name: 1e6 * times.pop(name) for name in case.overlapped}
+    floor = max([floor, *parts.values()])
     ours, peers = 1e6 * times.pop("nbkern"), {name: 1e6 * seconds for name, seconds in times.items()}
     fast_enough = (not peers or min(peers.values()) / ours >= row.times_peer) and floor / ours >= row.of_floor
     return {
         "clock": "wall" if row.wall else "device",
         "time": ours,
         "floor": floor or None,
-        "parts": {name: 1e6 * seconds for name, seconds in case.overlapped.items()},
+        "parts": parts,
         "peers": {name: peers.get(name) for name in case.peers},
         "target": f"{row.of_floor:.0%} of floor" if row.of_floor else f"{row.times_peer:g}x",
         "met": fast_enough if peers or row.of_floor else None,

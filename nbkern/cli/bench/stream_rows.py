@@ -46,29 +46,25 @@ def _graph(shape: tuple[int, ...], product: bool) -> Case:
 
 
 def _fed(size: int, pinned: bool) -> Case:
-    """The work on a batch is a run of products that takes about as long as its upload."""
+    """The work on a batch is a run of kernels that takes about as long as its upload."""
     batch = nk.pinned_empty(size // 4) if pinned else np.empty(size // 4, np.float32)
     nk.to_host(random_array(batch.shape, "float32"), out=batch)
-    a, product = random_array((3072, 3072), "bfloat16"), nk.empty((3072, 3072), "bfloat16")
-    total = nk.empty(1024)
+    resident, work, total = nk.to_device(batch), random_array([1 << 24], "float32"), nk.empty(1024)
 
-    def loop(batches: Callable[[], Any], products: int) -> nk.Array:
+    def loop(batches: Callable[[], Any], passes: int) -> nk.Array:
         total[...] = 0
         for each in batches():
-            for _ in range(products):
-                nk.matmul(a, a.T, out=product)
+            for _ in range(passes):
+                nk.gelu(work)
             nk.add(total, each[-1024:], out=total)
         return total
 
-    def seconds(*arguments: Any) -> float:
-        return timing.alone(partial(loop, *arguments), timing.wall_clock)
+    def compute(passes: int) -> Contender:
+        return Contender(loop, [(partial(itertools.repeat, resident, _BATCHES), passes)])
 
-    resident = partial(itertools.repeat, nk.to_device(batch), _BATCHES)
-    transfer = seconds(lambda: map(nk.to_device, itertools.repeat(batch, _BATCHES)), 0)
-    products = 8
-    for _ in range(2):
-        products = max(round(products * transfer / seconds(resident, products)), 1)
-    compute = seconds(resident, products)
+    transfer = Contender(loop, [(lambda: map(nk.to_device, itertools.repeat(batch, _BATCHES)), 0)])
+    trial = timing.race({"transfer": transfer, "compute": compute(20)}, timing.wall_clock)
+    passes = max(round(20 * trial["transfer"] / trial["compute"]), 1)
 
     def in_torch() -> Contender:
         """On a side stream, a batch ahead: the usual prefetcher."""
@@ -86,11 +82,11 @@ def _fed(size: int, pinned: bool) -> Case:
                 arrived, coming = coming, start() if left else None
                 yield arrived
 
-        return Contender(loop, [(batches, products)])
+        return Contender(loop, [(batches, passes)])
 
-    ours = Contender(loop, [(lambda: nk.prefetch(itertools.repeat(batch, _BATCHES)), products)])
+    ours = Contender(loop, [(lambda: nk.prefetch(itertools.repeat(batch, _BATCHES)), passes)])
     want = _BATCHES * batch[-1024:].astype(float)
-    parts = {"transfer": transfer, "compute": compute}
+    parts = {"transfer": transfer, "compute": compute(passes)}
     return Case(ours, {"torch": in_torch}, lambda result: result, want, overlapped=parts)
 
 

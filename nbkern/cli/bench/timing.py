@@ -62,7 +62,7 @@ def race(contenders: dict[str, Contender], clock: Clock) -> dict[str, float]:
     return {name: statistics.median(each) for name, each in times.items()}
 
 
-def alone(function: Callable[[], object], clock: Clock) -> float:
+def _alone(function: Callable[[], object], clock: Clock) -> float:
     function()
     return race({"": Contender(function, [()])}, clock)[""]
 
@@ -71,7 +71,7 @@ def alone(function: Callable[[], object], clock: Clock) -> float:
 def copy_rate() -> float:
     """Bytes read and written per second by the driver's own copy."""
     source, target = random_array([1 << 28], "float32"), nk.empty(1 << 28)
-    seconds = alone(
+    seconds = _alone(
         lambda: cu.cuMemcpyDtoDAsync(target.address, source.address, source.nbytes, DEFAULT_STREAM), device_clock
     )
     return 2 * source.nbytes / seconds
@@ -81,11 +81,11 @@ def copy_rate() -> float:
 def bus_rate() -> float:
     """Bytes per second from pinned memory."""
     host, device = nk.pinned_empty(1 << 26), nk.empty(1 << 26)
-    return host.nbytes / alone(lambda: nk.to_device(host, out=device), wall_clock)
+    return host.nbytes / _alone(lambda: nk.to_device(host, out=device), wall_clock)
 
 
 @cache
 def product_rate() -> float:
     """bfloat16 operations per second on cuBLAS."""
     a, b = (random_array((4096, 4096), "bfloat16", seed) for seed in range(2))
-    return 2 * 4096**3 / alone(lambda: nk.matmul(a, b.T), device_clock)
+    return 2 * 4096**3 / _alone(lambda: nk.matmul(a, b.T), device_clock)
