@@ -114,6 +114,17 @@ def test_dropping_a_graph_waits_for_its_replay(stall, value):
     assert holds_only(y, 2 * value + 2) and all(holds_only(each, 0) for each in others)
 
 
+def test_an_input_made_inside_is_no_temporary():
+    x = filled(1)
+    with nk.Graph() as graph:
+        y = (x + 1) * 2
+        late = nk.empty(64)
+        y = y + late
+    late[...] = 100
+    graph.replay()
+    assert holds_only(y, 104)
+
+
 def test_lists_and_scalars_are_recorded_by_value():
     x, offsets = filled(1, 3), [1.0, 2.0, 3.0]
     with nk.Graph() as graph:
@@ -213,14 +224,16 @@ def square(x, out):
         out[i] = x[i] * x[i]
 
 
-@pytest.mark.parametrize("where", ["current", "default", "own"])
+@pytest.mark.parametrize("where", ["current", "default", "own", "left"])
 @races
 def test_a_users_kernel_between_two_calls(stall, where, value):
     x = filled(value)
+    with nk.stream() as left:
+        stall(120)
     with nk.stream():
         stall()
         y, z = x + 1, nk.empty(64)
-        square[2, 32, {"current": nk.current_stream, "default": int, "own": cuda.stream}[where]()](y, z)
+        square[2, 32, {"current": nk.current_stream(), "default": 0, "own": cuda.stream(), "left": left}[where]](y, z)
         del y
         others = [nk.zeros(size) for size in (64, 63, 64)]
         assert holds_only(z - 1, (value + 1) ** 2 - 1) and holds_only(others[0], 0)
@@ -240,6 +253,18 @@ def test_a_users_kernel_in_a_graph():
         x[...] = value
         graph.replay()
         assert holds_only(z, (value + 1) ** 2 - 1) and holds_only(outside, (value + 1) ** 4)
+
+
+@cuda.jit
+def gather(scalar, matrix, out):
+    out[0] = scalar[()] + matrix[2, 1] + 100 * matrix.shape[0]
+
+
+def test_a_users_kernel_takes_any_number_of_axes():
+    x, out = nk.to_device(np.arange(12.0).reshape(3, 4)), nk.zeros(1, "float64")
+    for matrix, want in (x, 316), (x.T, 413), (x[:, 1:], 317):
+        gather[1, 1](x[1, 3], matrix, out)
+        assert out.item() == want
 
 
 @pytest.mark.parametrize("key", [np.s_[::2, 1], np.s_[::-1, 0], np.s_[2], np.s_[:0, 0]])

@@ -3,7 +3,9 @@
 import contextlib
 import gc
 import threading
+import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from nbkern.dtypes import BY_NAME
 from nbkern.memory import dlpack
 from nbkern.runtime import holds
 from nbkern.runtime.driver import cu
+from nbkern.runtime.streams import OwnedHandle
 
 VALUES = np.arange(24, dtype="f4").reshape(4, 6)
 
@@ -158,11 +161,39 @@ def test_dlpack_versions_and_flags():
         x.__dlpack__(stream=-2)
 
 
-def test_the_interface_names_the_current_stream():
-    x = nk.zeros(3)
-    assert x.__cuda_array_interface__["stream"] == 1
-    with nk.stream() as s:
-        assert x.__cuda_array_interface__["stream"] == int(s.handle)
+@races
+def test_the_stream_that_the_interface_names_stays_ordered(stall, value):
+    x = filled(0)
+    unknown = nk.Array(x.address, x.layout, nk.empty(0).owner)
+    with nk.stream():
+        stall()
+        x += value
+        assert x.__cuda_array_interface__["stream"] == 1
+    assert holds_only(unknown, value)
+    with nk.stream():
+        stall()
+        x += 10
+    assert holds_only(unknown, value + 10)
+
+
+def test_a_consumers_stream_is_remembered_once():
+    x, side = nk.zeros(3), OwnedHandle()
+    x.readonly = True
+    for _ in range(5):
+        x.__dlpack__(stream=side.handle, max_version=(1, 0))
+    assert len(x.owner.users) == 2
+
+
+def test_waiting_for_a_lost_stream_does_not_block_a_recording():
+    x, exported, side = filled(1), filled(2), OwnedHandle()
+    exported.__dlpack__(stream=side.handle)
+    with ThreadPoolExecutor(1) as pool:
+        with nk.Graph():
+            waiting = pool.submit(holds_only, exported, 2)
+            time.sleep(0.05)
+            x.__cuda_array_interface__  # noqa: B018  # takes the lock
+            assert not waiting.done()
+        assert waiting.result()
 
 
 @pytest.mark.parametrize("stream", ["none", "legacy", "other"])
@@ -229,6 +260,21 @@ def test_the_stream_that_an_interface_names_is_ordered_both_ways(stall, wrap, va
         nk.add(given, 2, out=target)
     with theirs:
         assert holds_only(out, value + 2)
+
+
+@cuda.jit
+def fill(arrays, value):
+    for x in arrays:
+        x[cuda.grid(1)] = value
+
+
+@races
+def test_a_users_kernel_on_a_foreign_array(stall, value):
+    x, own = Foreign(filled(0), None), filled(0)
+    with nk.stream() as s:
+        stall()
+        fill[1, 64, s]((nk.asarray(x), own), value)
+    assert holds_only(x, value) and holds_only(own, value) and not own.owner.exported
 
 
 def test_a_foreign_array_is_held_until_its_work_is_done_and_no_longer(stall):

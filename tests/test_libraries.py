@@ -110,6 +110,18 @@ def test_their_allocator_waits(library, stall, born, used, ours, value):
     assert holds_only(y, value + 1) and others[0].tolist() == [-1] * 64
 
 
+@races
+def test_a_tensor_over_cupys_memory_is_held(torch, stall, value):
+    cupy = CuPy()
+    x = torch.from_dlpack(cupy.full(value))
+    with torch.cuda.stream(torch.cuda.Stream()), nk.stream():
+        stall()
+        y = nk.add(x, 1)
+    del x
+    others = [cupy.full(-1) for _ in range(20)]
+    assert holds_only(y, value + 1) and others
+
+
 @streams
 @pytest.mark.parametrize("protocol", ["dlpack", "interface"])
 @races
@@ -300,3 +312,8 @@ def test_inside_a_cupy_graph():
         x += 1
         graph.launch()
     assert holds_only(y, 9)
+    with side:
+        side.begin_capture()
+        increment[1, 64, cuda.external_stream(side.ptr)](y, 1)
+        side.end_capture().launch()
+        assert holds_only(y, 10)

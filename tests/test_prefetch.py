@@ -48,6 +48,20 @@ def test_batches_may_be_kept_and_the_source_may_reuse_its_buffer(monkeypatch, st
     assert len(kept) == 7 and all(holds_only(batch, i) for i, batch in enumerate(kept))
 
 
+def test_pinned_batches_are_the_sources_again_once_they_are_yielded(monkeypatch, stall):
+    monkeypatch.setattr(prefetch, "to_device", lambda x: stall(20) or nk.to_device(x))
+    sources = [nk.pinned_empty(64) for _ in range(3)]
+    for source in sources:
+        source[:] = 1
+    for source, batch in zip(sources, nk.prefetch(sources), strict=True):
+        source[:] = -1
+        assert holds_only(batch, 1)
+
+
+def test_the_memory_of_batches_goes_round():
+    assert len({batch.address for batch in nk.prefetch(itertools.islice(counting(), 40))}) <= 6
+
+
 @races
 def test_a_dropped_batch_is_not_overwritten_while_in_use(stall, value):
     total = nk.zeros(64)

@@ -94,16 +94,22 @@ def test_two_gpus():
             assert ThreadPoolExecutor(1).submit(nk.empty, 1).result().device == 0
             with nk.Graph() as graph:
                 there += 1
+            with nk.stream() as far:
+                pass
+        with pytest.raises(ValueError, match="stream: s is not on GPU 0"):
+            nk.stream(far)
         here = nk.zeros(4)
         assert here.device == 0 and nk.to_host(here + 1).all()
         for call in lambda: nk.add(here, there), lambda: nk.relu(here, out=there), lambda: here @ there, graph.replay:
             with pytest.raises(ValueError, match="is on GPU 1, and this thread is using GPU 0"):
                 call()
-        cu.cuCtxSetCurrent(2)  # as torch.cuda.set_device(1) does
+        with nk.stream():
+            cu.cuCtxSetCurrent(2)  # as torch.cuda.set_device(1) does
         graph.replay()
         with pytest.raises(ValueError, match="add: b is on GPU 0, and this thread is using GPU 1"):
             nk.add(there, here)
         with nk.device(0):
+            assert nk.current_stream().handle == 1
             assert np.asarray(there).tolist() == [2] * 4
         assert (there * 2).device == 1
         nk.empty_cache()

@@ -11,6 +11,7 @@ import numpy as np
 
 from nbkern.elementwise.copy import to_device
 from nbkern.memory.array import Array
+from nbkern.memory.device_pool import Allocation, relieve_quarantine, take_spares
 from nbkern.memory.lanes import UploadStream
 from nbkern.runtime.access import wrong_gpu
 from nbkern.runtime.context import aside, current, on_device
@@ -41,12 +42,13 @@ class _Feeder:
 
     def __init__(self, source: Iterator[Any], device: Device, depth: int) -> None:
         self.stopped = False
-        self.permits: queue.SimpleQueue[Event | None] = queue.SimpleQueue()
-        """One for each upload, with the work that has to finish first: the host may be far ahead of the GPU."""
+        self.permits: queue.SimpleQueue[tuple[Event | None, list[Allocation]]] = queue.SimpleQueue()
+        """One for each upload: the work that has to finish first, as the host may be far ahead of the GPU, and the
+        memory of earlier batches that is free after it."""
         self.ready: queue.SimpleQueue[tuple[Any, list[Array], Event] | BaseException] = queue.SimpleQueue()
         """Each batch, its arrays, and their upload."""
         for _ in range(depth):
-            self.permits.put(None)
+            self.permits.put((None, []))
         self.thread = threading.Thread(target=self._feed, args=(source, device), name="nbkern prefetch", daemon=True)
 
     def _feed(self, source: Iterator[Any], device: Device) -> None:
@@ -57,15 +59,13 @@ class _Feeder:
                     while self._feed_one(source, stream):
                         pass
                 finally:
-                    with aside(stream):
-                        stream.release_host()
                     with lock:
                         stream.leave()
         except BaseException as error:
             self.ready.put(error)
 
     def _feed_one(self, source: Iterator[Any], stream: UploadStream) -> bool:
-        earlier = self.permits.get()
+        earlier, spares = self.permits.get()
         batch = None if self.stopped else next(source)
         if self.stopped:
             return False
@@ -73,14 +73,14 @@ class _Feeder:
         with aside(stream):
             if earlier:
                 earlier.wait()
-            batch = _uploaded(batch, made)
-            self.ready.put((batch, made, Event(stream.handle)))
-            stream.release_host()  # before the source can refill it
+            while spares:
+                spares.pop().hand_to(stream)
+            self.ready.put((_uploaded(batch, made), made, Event(stream.handle)))
         return True
 
     def stop(self) -> None:
         self.stopped = True
-        self.permits.put(None)
+        self.permits.put((None, []))
         if usable() and self.thread is not threading.current_thread():
             self.thread.join(_PATIENCE_SECONDS)
         self.ready, waited_on = queue.SimpleQueue(), self.ready
@@ -115,7 +115,9 @@ class Prefetcher:
             finally:
                 del ready  # it would be in a cycle with this frame
         batch, arrays, uploaded = ready
-        self._feeder.permits.put(Event(stream.handle))
+        spares = take_spares([array.nbytes for array in arrays], stream)
+        self._feeder.permits.put((Event(stream.handle), spares))
+        relieve_quarantine(stream)
         uploaded.precede(stream.handle)
         for array in arrays:
             array.owner.hand_to(stream)  # or its first use would wait for the uploads after it too

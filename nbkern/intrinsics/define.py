@@ -7,9 +7,7 @@ from typing import Any, Protocol
 import numpy as np
 from llvmlite import ir
 from numba import cuda, types
-from numba.cuda import types as cuda_types
 from numba.cuda.core import config
-from numba.cuda.np import numpy_support
 
 SIMULATED = bool(config.ENABLE_CUDASIM)
 
@@ -115,8 +113,3 @@ def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -
 
 def numba_type(dtype: np.dtype) -> Any:
     return types.boolean if dtype.kind == "b" else getattr(types, dtype.name)
-
-
-def array_type(dtype: np.dtype, axes: int, order: str, readonly: bool) -> Any:
-    """As a user's kernel sees an array."""
-    return cuda_types.Array(numpy_support.from_dtype(dtype), axes, order, readonly=readonly)

@@ -10,7 +10,7 @@ from nbkern.memory.array import Array, allocate
 from nbkern.memory.layout import Layout, channels_last_order, dense_layout
 from nbkern.memory.views import as_shape
 from nbkern.runtime import devices
-from nbkern.runtime.context import current, on_device
+from nbkern.runtime.context import aside, current, on_device
 from nbkern.runtime.driver import check, cu, usable
 
 
@@ -24,7 +24,11 @@ def _requested(operation: str, shape: Any, dtype: Any, channels_last: bool) -> L
 
 def empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
     """An uninitialized device array."""
-    return allocate(_requested("empty", shape, dtype, channels_last))
+    layout, stream = _requested("empty", shape, dtype, channels_last), current().stream
+    if not stream.recording:
+        return allocate(layout, stream)
+    with aside():  # it may be an input, which the graph's temporaries must not overwrite
+        return allocate(layout)
 
 
 def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:

@@ -1,13 +1,12 @@
 """nbkern's device array."""
 
 from collections.abc import Callable, Iterator
-from functools import lru_cache
 from typing import Any, ClassVar
 
 import numpy as np
 
 from nbkern.dtypes import BFLOAT16, FP8
-from nbkern.intrinsics.define import SIMULATED, array_type
+from nbkern.intrinsics.define import SIMULATED
 from nbkern.memory import dlpack, export, views
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.host_pool import numpy_view
@@ -16,6 +15,7 @@ from nbkern.memory.walk.copy import copy_bits
 from nbkern.runtime.access import Access
 from nbkern.runtime.streams import Stream
 from nbkern.runtime.usage import Memory
+from nbkern.runtime.user_kernels import KernelArgument
 
 if SIMULATED:
     from nbkern.runtime.simulator import in_kernel
@@ -23,10 +23,10 @@ if SIMULATED:
 _Operator = Callable[..., "Array"]
 
 
-class Array:
+class Array(KernelArgument):
     """A strided array on the GPU. Make one with `to_device`, `empty`, `zeros` or `asarray`."""
 
-    __slots__ = ("__weakref__", "address", "layout", "owner", "readonly")
+    __slots__ = ("address", "layout", "owner", "readonly")
     __array_priority__ = -1  # above a NumPy scalar's and below an array's: `host += array` stays NumPy's own
     __hash__ = None  # type: ignore[assignment]
 
@@ -176,11 +176,6 @@ class Array:
             "version": 3,
         }
 
-    @property
-    def _numba_type_(self) -> Any:
-        """Spares each launch of a user's kernel an export."""
-        return _numba_type(self.layout, self.readonly)
-
     def __dlpack_device__(self) -> tuple[int, int]:
         return (dlpack.CPU, 0) if SIMULATED else (dlpack.CUDA, self.device)
 
@@ -205,13 +200,6 @@ class Array:
             export.through_dlpack(shared.owner, not shared.readonly, stream)
         on_device = dlpack.Imported(shared.address, shared.layout, shared.readonly)
         return dlpack.write(on_device, shared, here, max_version, copied=bool(copy))
-
-
-@lru_cache(maxsize=1024)
-def _numba_type(layout: Layout, readonly: bool) -> Any:
-    axes = range(len(layout.shape))
-    order = "C" if layout.follows(axes) else "F" if layout.follows(axes[::-1]) else "A"
-    return array_type(layout.dtype, len(axes), order, readonly)
 
 
 def allocate(layout: Layout, stream: Stream | None = None) -> Array:

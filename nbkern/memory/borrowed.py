@@ -50,6 +50,8 @@ class BorrowedTensor(Borrowed):
         """PyTorch's current stream has waited for `stream`, and its allocator can be told to wait for that."""
         index = stream.device.index
         if self._protected_on != (handle := torch_stream(index)):
+            if not self.keeper.untyped_storage().resizable():  # the memory is a third library's
+                return False
             self.keeper.record_stream(_torch_stream_object(index, handle))
             self._protected_on = handle
         return True

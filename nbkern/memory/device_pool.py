@@ -14,7 +14,7 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -168,11 +168,22 @@ def trim() -> None:
         check(cu.cuMemPoolTrimTo(current().device.pool, 0))
 
 
-def _from_driver(size: int, stream: Stream) -> int:
-    device = stream.device
-    if _tidy(stream).quarantine_is_full and not device.open_graphs and stream is not device.errands:
+def relieve_quarantine(stream: Stream) -> None:
+    if _returns(stream.device).quarantine_is_full and not stream.device.open_graphs:
         settle()
         _tidy(stream)
+
+
+def take_spares(sizes: Iterable[int], stream: Stream) -> list[Allocation]:
+    """Blocks of these sizes, as far as `stream` has them to spare."""
+    return [Allocation(size, stream) for size in sizes if _spares.get((size, stream))]
+
+
+def _from_driver(size: int, stream: Stream) -> int:
+    device = stream.device
+    _tidy(stream)
+    if not current().choices[-1][1]:  # not on an errand, which may be beside a capture
+        relieve_quarantine(stream)
     for remedy in trim, _collect_and_trim, trim:  # a failed request can leave the pool holding all the rest
         if size <= device.memory:
             with beside_captures():

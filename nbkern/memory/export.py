@@ -6,17 +6,19 @@ consumer's library, and once dropped it waits for the whole GPU.
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 from nbkern.runtime import libraries
-from nbkern.runtime.access import Access
+from nbkern.runtime.access import Access, off_the_record
 from nbkern.runtime.context import current, on_device
-from nbkern.runtime.driver import DEFAULT_STREAM
+from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
 from nbkern.runtime.streams import Stream, waits_for_default
 from nbkern.runtime.usage import ConsumerStream, Memory
 
 NO_ORDERING = -1
+_consumers: weakref.WeakValueDictionary[int, Stream] = weakref.WeakValueDictionary()
 _HERE = contextlib.nullcontext()
 
 
@@ -27,17 +29,17 @@ def at_home(memory: Memory) -> contextlib.AbstractContextManager[None]:
 
 
 def through_interface(memory: Memory, write: bool) -> int | None:
-    """The stream for the CUDA array interface to name. Any library may be asking, and PyTorch ignores the stream."""
+    """The stream for the CUDA array interface to name: one that stays valid, and ordered with later calls.
+
+    Any library may be asking, and PyTorch ignores the stream, so theirs wait too.
+    """
     access = Access("__cuda_array_interface__")
     stream = access.stream
     memory.exported = True
     memory.share((libraries.default_stream, *libraries.in_use(stream.device.index)))
     access.use("the Array", memory, write)
     access.release()
-    if stream.recording:
-        return None
-    memory.named_streams |= {stream.keeper}
-    return stream.handle
+    return None if stream.recording else DEFAULT_STREAM
 
 
 def through_dlpack(memory: Memory, write: bool, stream: Any) -> None:
@@ -58,14 +60,12 @@ def _consumer(handle: int) -> tuple[Stream, list[libraries.CurrentStream]]:
     ours = current().stream
     device = ours.device
     if ours.recording and handle != ours.handle:
-        raise ValueError(
-            "while a graph is being recorded, work on another stream would run at once and never be replayed; "
-            "launch on nk.current_stream(), and make other libraries' views before or after the recording"
-        )
+        raise off_the_record()
     sharers = [now for now in libraries.in_use(device.index) if now(device.index) == handle]
     if handle == ours.handle and ours is not device.default:
         return ours, sharers
     if waits_for_default(handle):
         return device.default, [libraries.default_stream, *sharers]
     alive: Callable[[], Any] = libraries.watch_stream(sharers[0], device.index) if sharers else bool
-    return ConsumerStream(device, handle, alive), sharers
+    number = int(check(cu.cuStreamGetId(handle)))  # unlike a handle, it is never used again
+    return _consumers.setdefault(number, ConsumerStream(device, handle, alive)), sharers

@@ -150,26 +150,16 @@ def _over_lanes(inputs: Sequence[Run], outputs: Sequence[Run], size: int, fresh:
 class UploadStream(Stream):
     """Has only uploads and their kernels, so one upload can follow another without a pause."""
 
-    reads_host = False
-    """Whether a copy from the user's pinned memory may be under way."""
-
-    def release_host(self) -> None:
-        """Returns once all the host memory that was uploaded may be reused."""
-        if self.reads_host:
-            self.reads_host = False
-            self.wait()
-
 
 def upload_bytes(device: int, host: int, size: int) -> None:
-    """Later work on the current stream sees the data. Except on an `UploadStream`, the host memory is free at once."""
+    """Returns once the host memory may be reused. Later work on the current stream sees the data."""
     stream = current().stream
     pinned = is_pinned(host, size)
     direct = pinned or size <= DIRECT_BYTES
     if direct:
         check(cu.cuMemcpyHtoDAsync(device, host, size, stream.handle))
-    if type(stream) is UploadStream:
-        stream.reads_host |= pinned
-    elif pinned or size > 2 * BUFFER_BYTES:  # the lanes may have to wait for queued work; one thread spinning is enough
+    # The lanes may have to wait for queued work, and one thread spinning is enough.
+    if pinned or (size > 2 * BUFFER_BYTES and type(stream) is not UploadStream):
         with beside_captures():
             check(cu.cuStreamSynchronize(stream.handle))
     if not direct:

@@ -22,6 +22,7 @@ from nbkern.runtime.prepared import prepare
 from nbkern.runtime.streams import beside_captures
 
 _ALIGNMENT = 256
+_PIECE_BYTES = 1 << 20
 
 Run = Callable[[Sequence[Any], Sequence[Array]], object]
 
@@ -68,6 +69,7 @@ def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray
     row = max(sum(x.nbytes for x in side if type(x) is np.ndarray) for side in (operands, results)) // total
     count, span = lanes.schedule(total * row, fresh)
     padding = _ALIGNMENT * (max(sum(type(x) is np.ndarray for x in side) for side in (operands, results)) - 1)
+    span = span if fresh else min(span, _PIECE_BYTES)
     span = span if row + padding <= span else BUFFER_BYTES
     step = total // math.ceil(total / ((span - padding) // row))  # as even as can be, so that little is left over
     step = step - step % 64 if step >= 1024 else step  # whole cache lines

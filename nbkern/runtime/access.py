@@ -16,6 +16,13 @@ def wrong_gpu(subject: str, index: int, in_use: int) -> ValueError:
     )
 
 
+def off_the_record() -> ValueError:
+    return ValueError(
+        "while a graph is being recorded, work on another stream would run at once and never be replayed; "
+        "launch on nk.current_stream(), and make other libraries' views before or after the recording"
+    )
+
+
 def claim_again(stream: Stream, used: Iterable[tuple[Memory, bool]]) -> None:
     """For when `stream.marks` has changed during a call.
 

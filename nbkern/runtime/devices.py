@@ -63,6 +63,12 @@ class Device:
         return pool
 
     @contextlib.contextmanager
+    def between_graphs(self) -> Iterator[None]:
+        with self.quiet:
+            self.quiet.wait_for(lambda: not self.open_graphs)
+            yield
+
+    @contextlib.contextmanager
     def errand(self) -> Iterator[None]:
         """For driver calls on any thread at any time, as from `__del__`."""
         check(cu.cuCtxPushCurrent(self.context))

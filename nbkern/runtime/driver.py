@@ -16,6 +16,8 @@ cu: Any = SimulatedDriver() if SIMULATED else bindings
 DEFAULT_STREAM = 1
 """CU_STREAM_LEGACY, which is also how DLPack and the array interface name it."""
 
+PER_THREAD_STREAM = 2
+
 _API_VERSION = 12000
 
 initialized = False

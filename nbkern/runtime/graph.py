@@ -1,5 +1,6 @@
 """CUDA graphs."""
 
+import threading
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -33,7 +34,7 @@ class Graph:
             # In the stricter modes, compiling a kernel or another thread's allocation would ruin the recording.
             check(cu.cuStreamBeginCapture(recording.handle, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED))
             device.open_graphs += 1
-        self._recording, self._scratch = recording, Memory()
+        self._recording, self._scratch, self._replaying = recording, Memory(), threading.Lock()
         self._scratch.home = recording
         state.enter(recording, private=True)
         return self
@@ -68,10 +69,11 @@ class Graph:
         access = Access("Graph.replay")
         if access.stream.recording:
             raise RuntimeError("Graph.replay: a replay cannot be recorded; make the calls themselves")
-        for memory, write in self._recording.used.items():
-            access.use("the graph", memory, write)
-        check(cu.cuGraphLaunch(self._executable, access.stream.handle))
-        access.release()
+        with self._replaying:
+            for memory, write in self._recording.used.items():
+                access.use("the graph", memory, write)
+            check(cu.cuGraphLaunch(self._executable, access.stream.handle))
+            access.release()
 
     def __del__(self, usable: Callable[[], bool] = usable) -> None:
         if self._executable is not None and self._recording and usable():

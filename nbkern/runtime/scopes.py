@@ -9,8 +9,9 @@ from numba import cuda
 
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.runtime import devices
-from nbkern.runtime.context import current, on_device
-from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
+from nbkern.runtime.context import current, local, on_device
+from nbkern.runtime.devices import Device
+from nbkern.runtime.driver import DEFAULT_STREAM, PER_THREAD_STREAM, check, cu
 from nbkern.runtime.streams import OwnedHandle, Stream, capturing
 from nbkern.runtime.usage import lock
 
@@ -18,16 +19,27 @@ if SIMULATED:
     from nbkern.runtime.simulator import SimulatedStream
 
 
-def _handle_of(given: Any) -> int:
+def handle_of(given: Any) -> int:
     if hasattr(given, "__cuda_stream__"):
-        return int(given.__cuda_stream__()[1])
+        return int(given.__cuda_stream__()[1]) or DEFAULT_STREAM
     if SIMULATED and isinstance(given, cuda.stream):
         return DEFAULT_STREAM
     # PyTorch and CuPy from before that protocol.
     handle = getattr(given, "cuda_stream", getattr(given, "ptr", None) if hasattr(given, "wait_event") else None)
     if handle is None:
         raise TypeError(f"stream: s is a {type(given).__name__}; it takes a Numba, CuPy, PyTorch or cuda.core stream")
-    return handle
+    return handle or DEFAULT_STREAM
+
+
+def stream_for(device: Device, given: Any) -> Stream:
+    handle = handle_of(given)
+    if handle <= PER_THREAD_STREAM:  # the default stream waits for those, and they for it, so it stands for them
+        return device.default
+    with lock:
+        stream = device.entered.get(handle) or device.entered.setdefault(handle, Stream(device, handle, entries=0))
+        if stream.last and not stream.entries and not capturing(handle):
+            stream.last.precede(handle)  # it may be a new stream at the address of a closed one
+    return stream
 
 
 class StreamScope:
@@ -35,36 +47,37 @@ class StreamScope:
 
     def __init__(self, given: Any) -> None:
         self._device = current().device
-        self._given = OwnedHandle() if given is None else given
-        handle = _handle_of(self._given)
-        if self._device.count > 1 and handle > 2 and int(check(cu.cuStreamGetCtx(handle))) != int(self._device.context):
+        self._given = OwnedHandle() if given is None else getattr(given, "keeper", None) or given
+        handle = handle_of(self._given)
+        if (
+            self._device.count > 1
+            and handle > PER_THREAD_STREAM
+            and int(check(cu.cuStreamGetCtx(handle))) != int(self._device.context)
+        ):
             raise ValueError(f"stream: s is not on GPU {self._device.index}, which this thread is using")
 
     def __enter__(self) -> Any:
-        state, handle = current(), _handle_of(self._given)
-        device = state.device
+        state = current()
+        device, (stream, private) = state.device, state.choices[-1]
         if device is not self._device:
             raise ValueError(f"stream: s is on GPU {self._device.index}, and this thread is using GPU {device.index}")
-        if state.choices[-1][1]:  # a Graph records in sequence
-            state.enter(*state.choices[-1])
-            return current_stream()
-        # The default stream waits for the per-thread ones, and they for it, so it stands for them.
-        stream = device.default
-        with lock:
-            if handle > 2:
-                stream = device.entered.setdefault(handle, Stream(device, handle, self._given, 0))
-                if stream.last and not capturing(handle):
-                    stream.last.precede(handle)  # it may be a new stream at the address of a closed one
-                stream.entries += 1
-        state.enter(stream)
+        if not private:  # a Graph records in sequence
+            with lock:
+                stream = stream_for(device, self._given)
+                if stream is not device.default:
+                    stream.entries += 1
+                    if stream.keeper is not self._given:
+                        stream.keeper, stream.for_numba = self._given, None
+        vars(local).setdefault("scopes", []).append(state)  # the block may move to another GPU
+        state.enter(stream, private)
         return current_stream()
 
     def __exit__(self, *raised: Any) -> None:
-        state = current()
+        state = local.scopes.pop()
         stream, private = state.choices[-1]
         state.leave()
         if not private and stream is not state.device.default:
-            with lock:
+            with lock, state.device.errand():
                 stream.leave()
 
 

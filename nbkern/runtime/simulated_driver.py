@@ -16,10 +16,10 @@ _MEMORY = 4 << 30
 _POISON = 0xCD  # so that reading unwritten memory shows
 _ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5, "MULTIPROCESSOR_COUNT": 2}
 _NOTHING_TO_DO = (
-    "cuInit cuCtxSynchronize cuStreamSynchronize cuStreamWaitEvent cuStreamDestroy cuEventRecord cuEventSynchronize "
+    "cuInit cuCtxSynchronize cuStreamSynchronize cuStreamWaitEvent cuEventRecord cuEventSynchronize "
     "cuEventQuery cuEventDestroy cuMemPoolSetAttribute cuMemPoolTrimTo cuGraphDestroy cuGraphExecDestroy"
 )
-_MAKE_HANDLES = "cuStreamCreate cuEventCreate cuMemPoolCreate"
+_MAKE_HANDLES = "cuEventCreate cuMemPoolCreate"
 
 Work = Callable[[], Any]
 
@@ -34,7 +34,8 @@ class SimulatedDriver:
         self._captures: dict[int, list[Work]] = {}
         self._held_back: weakref.WeakValueDictionary[int, Work] = weakref.WeakValueDictionary()
         self._thread = threading.local()
-        handles = itertools.count(16)
+        self._streams: dict[int, int] = {}
+        self._handles = handles = itertools.count(16)
         vars(self).update(dict.fromkeys(_NOTHING_TO_DO.split(), lambda *given: (_OK,)))
         vars(self).update(dict.fromkeys(_MAKE_HANDLES.split(), lambda *given: (_OK, next(handles))))
 
@@ -148,6 +149,20 @@ class SimulatedDriver:
     def cuLaunchKernelEx(self, stream: int, function: int, parameters: int, extra: int) -> tuple[Any, ...]:
         self.submit(stream, self._held_back[function])
         return (_OK,)
+
+    def cuStreamCreate(self, flags: int) -> tuple[Any, ...]:
+        self._streams[stream := next(self._handles)] = self._contexts()[-1]
+        return _OK, stream
+
+    def cuStreamDestroy(self, stream: int) -> tuple[Any, ...]:
+        del self._streams[stream]
+        return (_OK,)
+
+    def cuStreamGetCtx(self, stream: int) -> tuple[Any, ...]:
+        return _OK, self._streams[stream]
+
+    def cuStreamGetId(self, stream: int) -> tuple[Any, ...]:
+        return _OK, stream
 
     def cuStreamGetFlags(self, stream: int) -> tuple[Any, ...]:
         return _OK, bindings.CUstream_flags.CU_STREAM_NON_BLOCKING

@@ -4,7 +4,7 @@ import copy
 import os
 import signal
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,15 +45,27 @@ def _configured(kernel: Any, configuration: Sequence[Any]) -> Any:
 def _launch(kernel: Any, *arguments: Any) -> Any:
     if kernel._device or in_kernel():
         return _run(kernel, *arguments)
-    for each in arguments:  # as Numba does on a GPU
-        if type(each).__module__.startswith("nbkern."):
-            each.__dlpack__(stream=kernel.stream, max_version=(1, 0))
+    stream = SimulatedStream(kernel.stream or DEFAULT_STREAM)
+    afterwards: list[Callable[[], None]] = []
+    for each in _arrays(arguments):  # as Numba does on a GPU
+        each.to_device(afterwards, stream)
 
     def work() -> None:
         with _launching:
             _run(kernel, *arguments)
 
-    return cu.submit(kernel.stream or DEFAULT_STREAM, work)
+    cu.submit(stream.handle, work)
+    for each in afterwards:
+        each()
+    return None
+
+
+def _arrays(arguments: tuple[Any, ...]) -> Iterator[Any]:
+    for each in arguments:
+        if isinstance(each, tuple):
+            yield from _arrays(each)
+        elif type(each).__module__.startswith("nbkern."):
+            yield each
 
 
 # The simulator ignores streams, so without this a user's kernel would run while a Graph records, and never again.

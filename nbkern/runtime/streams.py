@@ -5,11 +5,12 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from nbkern.runtime.driver import check, cu, usable
+from nbkern.runtime.driver import PER_THREAD_STREAM, check, cu, usable
 
 if TYPE_CHECKING:
     from nbkern.runtime.devices import Device
 
+_NON_BLOCKING = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
 IN_CONFIG = struct.Struct("<QQI4x")
@@ -50,7 +51,7 @@ class OwnedHandle:
     handle = 0
 
     def __init__(self) -> None:
-        self.handle = int(check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+        self.handle = int(check(cu.cuStreamCreate(_NON_BLOCKING)))
 
     def __cuda_stream__(self) -> tuple[int, int]:
         return 0, self.handle
@@ -129,7 +130,7 @@ def capturing(stream: int) -> bool:
 
 def waits_for_default(stream: int) -> bool:
     """Whether it and the default stream wait for each other by themselves, so that one can stand for the other."""
-    return stream <= 2 or not int(check(cu.cuStreamGetFlags(stream))) & cu.CUstream_flags.CU_STREAM_NON_BLOCKING
+    return stream <= PER_THREAD_STREAM or not int(check(cu.cuStreamGetFlags(stream))) & _NON_BLOCKING
 
 
 class beside_captures:

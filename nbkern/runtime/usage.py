@@ -1,5 +1,6 @@
 """Which streams have work queued on a piece of device memory, so that work on other streams can wait for it."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -28,8 +29,6 @@ class Memory:
     """The writer, and the readers, which have waited for it."""
     sharers: tuple[CurrentStream, ...] = ()
     """The libraries whose current streams every call on it is ordered with, before and after."""
-    named_streams: frozenset[Any] = frozenset()
-    """What keeps valid the streams that its array interface has named."""
     exported = False
     """Whether it has ever been handed to another library, and so may be in use on any stream."""
     in_torch = False
@@ -50,7 +49,11 @@ class Memory:
 
     def claim(self, stream: Stream, write: bool) -> None:
         """Makes `stream` wait for the last write, and before a write for the reads as well."""
-        with lock:
+        lost = any(
+            type(each) is ConsumerStream and not each.alive() for each in self.pending()[1] if each is not stream
+        )
+        # First, because a thread that is recording may need the lock to finish.
+        with stream.device.between_graphs() if lost else contextlib.nullcontext(), lock:
             writer, users = self.pending()
             # Other threads now come here, and so wait for the lock.
             self.sole, self.users = None, ()
@@ -66,8 +69,9 @@ class Memory:
                 self._set(writer, users)
 
     def hand_to(self, stream: Stream) -> None:
-        """From now on only `stream` has work on it. The caller has seen to the earlier work."""
+        """From now on it is as if made on `stream`. The caller has seen to the earlier work."""
         with lock:
+            self.home = stream
             self._set(stream, (stream,))
 
     def share(self, libraries: Sequence[CurrentStream]) -> None:
@@ -98,12 +102,11 @@ class ConsumerStream(Stream):
 
     def __init__(self, device: Device, handle: int, alive: Callable[[], Any]) -> None:
         super().__init__(device, handle)
-        self._alive = alive
+        self.alive = alive
 
     def mark(self) -> Event | None:
-        if _held := self._alive():
+        if _held := self.alive():
             return super().mark()
-        with self.device.quiet:  # the only way left to follow it
-            self.device.quiet.wait_for(lambda: not self.device.open_graphs)
+        with self.device.between_graphs():  # the only way left to follow it
             check(cu.cuCtxSynchronize())
         return None

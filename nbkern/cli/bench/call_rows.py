@@ -25,10 +25,14 @@ def _own(ours: Callable[..., Any], theirs: Callable[..., Any], exact: Callable[.
     return Case(Contender(ours, [arrays]), dict(peers), lambda result: result, exact(*map(nk.to_host, arrays[:2])))
 
 
+def _copies(name: str, arrays: list[nk.Array]) -> list[Any]:
+    """In the library's own memory."""
+    return [library(name).from_dlpack(each.copy()) + 0 for each in arrays]
+
+
 def _direct(name: str, theirs: Callable[..., Any], arrays: list[nk.Array]) -> Contender:
-    """With no wrapper around the peer's call that ours does not have, and on arrays of its own."""
-    module = library(name)
-    return Contender(theirs(module), [[module.from_dlpack(each.copy()) for each in arrays]])
+    """With no wrapper around the peer's call that ours does not have."""
+    return Contender(theirs(library(name)), [_copies(name, arrays)])
 
 
 @cuda.jit
@@ -46,7 +50,7 @@ def _foreign(name: str) -> Case:
         _plain_add[_SIZE // 4, 32](a, b, out)  # a smaller grid would draw a warning
         return out
 
-    theirs = as_numba if name == "numba" else [library(name).from_dlpack(each) for each in arrays]
+    theirs = as_numba if name == "numba" else _copies(name, arrays)
     ours, peer = Contender(lambda a, b, out: nk.add(a, b, out=out), [theirs]), Contender(numba_add, [as_numba])
     return Case(ours, {"numba": lambda: peer}, lambda result: result, reference.add(*map(nk.to_host, arrays[:2])))
 

@@ -12,7 +12,6 @@ from nbkern.cli.bench import timing
 from nbkern.cli.bench.case import Case, Contender, Row, library, random_array
 
 _CALLS = 100
-_BATCHES = 40
 
 
 def _chain(module: Any, x: Any, y: Any, product: bool) -> Any:
@@ -39,13 +38,13 @@ def _graph(shape: tuple[int, ...], product: bool) -> Case:
 
     with nk.Graph() as graph:
         result = _chain(nk, x, y, product)
-    want, other = np.asarray(x, float), np.asarray(y, float)
+    want, other = nk.to_host(x).astype(float), nk.to_host(y)
     for _ in range(_CALLS // 2):
         want = np.maximum(want @ other if product else want + other, 0)
     return Case(_replaying(graph, result), {"torch": in_torch}, lambda result: result, want)
 
 
-def _fed(size: int, pinned: bool) -> Case:
+def _fed(count: int, size: int, pinned: bool) -> Case:
     """The work on a batch is a run of kernels that takes about as long as its upload."""
     batch = nk.pinned_empty(size // 4) if pinned else np.empty(size // 4, np.float32)
     nk.to_host(random_array(batch.shape, "float32"), out=batch)
@@ -60,9 +59,9 @@ def _fed(size: int, pinned: bool) -> Case:
         return total
 
     def compute(passes: int) -> Contender:
-        return Contender(loop, [(partial(itertools.repeat, resident, _BATCHES), passes)])
+        return Contender(loop, [(partial(itertools.repeat, resident, count), passes)])
 
-    transfer = Contender(loop, [(lambda: map(nk.to_device, itertools.repeat(batch, _BATCHES)), 0)])
+    transfer = Contender(loop, [(lambda: map(nk.to_device, itertools.repeat(batch, count)), 0)])
     trial = timing.race({"transfer": transfer, "compute": compute(20)}, timing.wall_clock)
     passes = max(round(20 * trial["transfer"] / trial["compute"]), 1)
 
@@ -77,15 +76,15 @@ def _fed(size: int, pinned: bool) -> Case:
 
         def batches() -> Any:
             coming = start()
-            for left in reversed(range(_BATCHES)):
+            for left in reversed(range(count)):
                 torch.cuda.current_stream().wait_stream(side_stream)
                 arrived, coming = coming, start() if left else None
                 yield arrived
 
         return Contender(loop, [(batches, passes)])
 
-    ours = Contender(loop, [(lambda: nk.prefetch(itertools.repeat(batch, _BATCHES)), passes)])
-    want = _BATCHES * batch[-1024:].astype(float)
+    ours = Contender(loop, [(lambda: nk.prefetch(itertools.repeat(batch, count)), passes)])
+    want = count * batch[-1024:].astype(float)
     parts = {"transfer": transfer, "compute": compute(passes)}
     return Case(ours, {"torch": in_torch}, lambda result: result, want, overlapped=parts)
 
@@ -95,11 +94,11 @@ ROWS = [
     Row("Graphs", "100 elementwise calls on 37 x 1001", partial(_graph, (37, 1001), False), times_peer=1, wall=True),
     Row("Graphs", "50 small products, each with a ReLU", partial(_graph, (32, 32), True), wall=True),
     *(
-        Row("Prefetch", f"{_BATCHES} batches of {name}", partial(_fed, size, pinned), of_floor=1 / 1.15, wall=True)
-        for name, size, pinned in [
-            ("128 MiB", 128 << 20, False),
-            ("38.5 MB", 38_535_168, False),
-            ("38.5 MB, pinned", 38_535_168, True),
+        Row("Prefetch", f"{count} batches of {name}", partial(_fed, count, size, pinned), of_floor=1 / 1.15, wall=True)
+        for count, name, size, pinned in [
+            (40, "128 MiB", 128 << 20, False),
+            (100, "38.5 MB", 38_535_168, False),
+            (100, "38.5 MB, pinned", 38_535_168, True),
         ]
     ),
 ]
