@@ -311,7 +311,7 @@ def test_inside_a_cupy_graph():
         graph = side.end_capture()
         x += 1
         graph.launch()
-    assert holds_only(y, 9)
+        assert holds_only(y, 9)
     with side:
         side.begin_capture()
         increment[1, 64, cuda.external_stream(side.ptr)](y, 1)

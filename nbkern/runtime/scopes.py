@@ -47,7 +47,7 @@ class StreamScope:
 
     def __init__(self, given: Any) -> None:
         self._device = current().device
-        self._given = OwnedHandle() if given is None else getattr(given, "keeper", None) or given
+        self._given = OwnedHandle() if given is None else getattr(given, "_nbkern_keeper", None) or given
         handle = handle_of(self._given)
         if (
             self._device.count > 1
@@ -94,7 +94,7 @@ def current_stream() -> Any:
     stream = current().stream
     if stream.for_numba is None or int(stream.for_numba.handle) != stream.handle:
         stream.for_numba = SimulatedStream(stream.handle) if SIMULATED else cuda.external_stream(stream.handle)
-        stream.for_numba.keeper = stream.keeper
+        stream.for_numba._nbkern_keeper = stream.keeper
     return stream.for_numba
 
 
