@@ -239,6 +239,18 @@ def test_a_users_kernel_between_two_calls(stall, where, value):
         assert holds_only(z - 1, (value + 1) ** 2 - 1) and holds_only(others[0], 0)
 
 
+@races
+def test_a_launch_that_fails_after_numbas_hook(stall, value):
+    x = filled(0)
+    with nk.stream() as other:
+        pass
+    with nk.stream():
+        stall()
+        x += value
+    x.to_device([], other)
+    assert holds_only(x, value)
+
+
 def test_a_users_kernel_in_a_graph():
     x, outside = filled(0), filled(0)
     with nk.Graph() as graph:

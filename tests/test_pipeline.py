@@ -9,7 +9,7 @@ from support import LAYOUTS, Placed, filled, races
 
 import nbkern as nk
 from nbkern.elementwise import streaming
-from nbkern.memory import lanes, rearrange
+from nbkern.memory import lanes, pipeline, rearrange
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
@@ -108,6 +108,15 @@ def test_the_lanes_take_runs_all_the_way(chunked, monkeypatch, shape, order):
     np.testing.assert_array_equal(got[0], x > y, strict=True)
     np.testing.assert_array_equal(got[1], x * inner + y, strict=True)
     assert chunked["lanes"] == 1 and chunked["parts"] <= 1
+
+
+def test_unit_axes_and_a_full_gpu(chunked, monkeypatch):
+    x, allocate = noise(20, 30), pipeline.Allocation
+    np.testing.assert_array_equal(nk.add(x, x[None]), 2 * x[None], strict=True)
+    assert chunked["lanes"] == 1 and chunked["parts"] <= 1
+    monkeypatch.setattr(pipeline, "Allocation", lambda size, stream: allocate(size and 1 << 60, stream))
+    np.testing.assert_array_equal(nk.add(x, 1), x + 1)
+    assert chunked["parts"] > 5
 
 
 def test_a_job_is_cut_for_ctrl_c(chunked, monkeypatch):

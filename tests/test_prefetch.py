@@ -12,6 +12,8 @@ from support import holds_only, races
 
 import nbkern as nk
 from nbkern.elementwise import prefetch
+from nbkern.memory import device_pool
+from nbkern.memory.lanes import UploadStream
 
 Pair = namedtuple("Pair", "x y")
 
@@ -97,6 +99,7 @@ def test_the_sources_exception_arrives_in_its_turn():
 @pytest.mark.parametrize("how", ["break", "close", "never started"])
 def test_stopping_early_leaks_nothing(monkeypatch, how):
     made = []
+    nk.empty_cache()
     monkeypatch.setattr(prefetch, "to_device", lambda x: made.append(weakref.ref(y := nk.to_device(x))) or y)
     source = counting()
     batches, source = nk.prefetch(source), weakref.ref(source)
@@ -109,6 +112,7 @@ def test_stopping_early_leaks_nothing(monkeypatch, how):
         del batches
     assert not feeders() and source() is None
     assert not any(each() for each in made)
+    assert not any(type(stream) is UploadStream and spares for (_, stream), spares in device_pool._spares.items())
 
 
 def test_a_blocked_source_does_not_block_stopping(monkeypatch):

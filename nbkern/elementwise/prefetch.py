@@ -11,7 +11,7 @@ import numpy as np
 
 from nbkern.elementwise.copy import to_device
 from nbkern.memory.array import Array
-from nbkern.memory.device_pool import Allocation, relieve_quarantine, take_spares
+from nbkern.memory.device_pool import Allocation, forget_spares, relieve_quarantine, take_spares
 from nbkern.memory.lanes import UploadStream
 from nbkern.runtime.access import wrong_gpu
 from nbkern.runtime.context import aside, current, on_device
@@ -41,7 +41,7 @@ class _Feeder:
     """The thread's side. It does not refer to the `Prefetcher`, so that dropping that stops it."""
 
     def __init__(self, source: Iterator[Any], device: Device, depth: int) -> None:
-        self.stopped = False
+        self.stopped, self.stream = False, UploadStream.new(device)
         self.permits: queue.SimpleQueue[tuple[Event | None, list[Allocation]]] = queue.SimpleQueue()
         """One for each upload: the work that has to finish first, as the host may be far ahead of the GPU, and the
         memory of earlier batches that is free after it."""
@@ -49,12 +49,12 @@ class _Feeder:
         """Each batch, its arrays, and their upload."""
         for _ in range(depth):
             self.permits.put((None, []))
-        self.thread = threading.Thread(target=self._feed, args=(source, device), name="nbkern prefetch", daemon=True)
+        self.thread = threading.Thread(target=self._feed, args=(source,), name="nbkern prefetch", daemon=True)
 
-    def _feed(self, source: Iterator[Any], device: Device) -> None:
+    def _feed(self, source: Iterator[Any]) -> None:
+        stream = self.stream
         try:
-            with on_device(device), beside_captures():
-                stream = UploadStream.new(device)
+            with on_device(stream.device), beside_captures():
                 try:
                     while self._feed_one(source, stream):
                         pass
@@ -85,6 +85,8 @@ class _Feeder:
             self.thread.join(_PATIENCE_SECONDS)
         self.ready, waited_on = queue.SimpleQueue(), self.ready
         waited_on.put(StopIteration())
+        del waited_on
+        forget_spares(self.stream)
 
 
 class Prefetcher:

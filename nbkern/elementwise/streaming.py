@@ -11,11 +11,11 @@ from nbkern.dispatch.overlap import same_elements, share_memory
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, dense_layout
-from nbkern.memory.pipeline import Run, as_rows, run_on_lanes
+from nbkern.memory.pipeline import Run, as_rows, element_bytes, run_on_lanes
 from nbkern.memory.transfer import download_into, host_result, upload
 from nbkern.runtime.context import device_info
 
-STREAMED_BYTES = 16 << 20
+STREAMED_BYTES = 32 << 20
 """With less than this to cross the bus, whole transfers are as quick."""
 
 CHUNK_BYTES = 4 << 20, 256 << 20
@@ -56,7 +56,9 @@ def _room() -> int:
 
 def _goes_whole(x: np.ndarray, result: Layout) -> bool:
     """Parts of a broadcast array would be sent many times over, and those of a transposed one gathered first."""
-    in_step = x.shape == result.shape and layout_of(x).order == result.order
+    x = x[(None,) * (len(result.shape) - x.ndim) + (...,)]
+    ours, theirs = ([axis for axis in each.order if x.shape[axis] > 1] for each in (layout_of(x), result))
+    in_step = x.shape == result.shape and ours == theirs
     return not in_step and (x.nbytes <= CHUNK_BYTES[0] or x.nbytes <= _room())
 
 
@@ -96,8 +98,9 @@ def _run_in_parts(run: Run, operands: Sequence[Any], results: Sequence[Any], ord
             rest = [[x[done:] if type(x) is np.ndarray else x for x in side] for side in rows]
             _run_whole(run, rest[0], rest[1], fresh)
         return
-    each_element = max(sum(x.itemsize for x in side if type(x) is np.ndarray) for side in (operands, results))
-    for key in chunks(results[0].shape, order, max(min(_room(), CHUNK_BYTES[1]) // max(each_element, 1), 1)):
+    for key in chunks(
+        results[0].shape, order, max(min(_room(), CHUNK_BYTES[1]) // max(element_bytes(operands, results), 1), 1)
+    ):
         _run_whole(run, [_part(x, key) for x in operands], [_part(x, key) for x in results], fresh)
 
 

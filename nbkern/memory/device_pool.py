@@ -174,6 +174,12 @@ def relieve_quarantine(stream: Stream) -> None:
         _tidy(stream)
 
 
+def forget_spares(stream: Stream) -> None:
+    """For a stream that will not allocate again."""
+    for key in [key for key in list(_spares) if key[1] is stream]:
+        _evict(key, _spares.pop(key, []))
+
+
 def take_spares(sizes: Iterable[int], stream: Stream) -> list[Allocation]:
     """Blocks of these sizes, as far as `stream` has them to spare."""
     return [Allocation(size, stream) for size in sizes if _spares.get((size, stream))]

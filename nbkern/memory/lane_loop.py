@@ -17,12 +17,11 @@ from numba.extending import intrinsic
 
 # A job is an array of int64, as is a lane. These are their fields.
 UNCLAIMED, DONE = 0, 8  # on cache lines of their own
-CHUNKS, CHUNK, SIZE, SPAN, INPUTS, ARRAYS, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
+CHUNKS, CHUNK, SIZE, INPUTS, ARRAYS, SPAN, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
 COPY_UP, COPY_DOWN, LAUNCH, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 38)
-HOST, DEVICE, UNIT, OFFSET, STAGED, RUN_FIELDS = range(6)  # of each array, the inputs first
-RUNS, MOST_ARRAYS = SEMAPHORE + 8, 16
+RUNS, RUN_FIELDS, MOST_ARRAYS = SEMAPHORE + 8, 5, 16  # a `Run` for each array, the inputs first
 JOB_FIELDS = RUNS + MOST_ARRAYS * RUN_FIELDS
-STREAM, BUFFERS, EVENTS, TURNS, KERNEL, SCRATCH, LANE_FIELDS = 0, 1, 3, 5, 7, 10, 11
+STREAM, BUFFERS, EVENTS, TURNS, KERNEL, LANE_FIELDS = 0, 1, 3, 5, 7, 12
 
 BUFFER_BYTES = 4 << 20
 
@@ -30,12 +29,12 @@ _WORD = ir.IntType(64)
 _LINE = 64
 
 
-def _on_words(count: int, emit: Callable[..., Any]) -> Any:
+def _on_words(count: int, emit: Callable[..., Any], result: Any = types.int64) -> Any:
     def definition(typingctx: Any, *given: Any) -> Any:
         def codegen(context: Any, builder: ir.IRBuilder, signature: Any, packed: Sequence[Any]) -> Any:
             return emit(builder, *(builder.extract_value(packed[0], i) for i in range(count)))
 
-        return types.int64(types.StarArgUniTuple(types.int64, count)), codegen
+        return result(types.StarArgUniTuple(types.int64, count)), codegen
 
     return intrinsic(definition)
 
@@ -84,6 +83,11 @@ def _emit_copy(builder: ir.IRBuilder, job: Any, target: Any, source: Any, size: 
     return _emit_lines(builder, builder.add(target, head), builder.add(source, head), body)
 
 
+def _emit_five(builder: ir.IRBuilder, base: Any, first: Any) -> Any:
+    return builder.load(builder.bitcast(_field(builder, base, first), ir.ArrayType(_WORD, 5).as_pointer()))
+
+
+_five = _on_words(2, _emit_five, types.UniTuple(types.int64, 5))
 _get = _on_words(
     2, lambda builder, base, index: builder.load_atomic(_field(builder, base, index), "acquire", 8, typ=_WORD)
 )
@@ -114,36 +118,35 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
             left = _add(job, UNCLAIMED, -1)
             if left <= 0 and not landing:
                 break
-            inputs, arrays, chunk = _get(job, INPUTS), _get(job, ARRAYS), _get(job, CHUNK)
-            at = (_get(job, CHUNKS) - left) * chunk
-            count = _get(job, SIZE) - at if left == 1 else chunk if left > 0 else 0
+            chunks, chunk, total, inputs, arrays = _five(job, CHUNKS)
+            at = (chunks - left) * chunk
+            count = total - at if left == 1 else chunk if left > 0 else 0
             # Small chunks move through the whole buffer: DMA runs at half speed on lines still in a core's cache.
-            turn = _add(lane, TURNS + side, int(count > 0))
-            buffer, event = _get(lane, BUFFERS + side) + (turn * _get(job, SPAN) & BUFFER_BYTES - 1), EVENTS + side
+            shift = _add(lane, TURNS + side, int(count > 0)) * _get(job, SPAN) & BUFFER_BYTES - 1
+            buffer, event = _get(lane, BUFFERS + side) + shift, _get(lane, EVENTS + side)
             if count:
                 if not taken:
                     _driver(job, STREAM_WAIT, stream, _get(job, READY), 0, 0)
                 if inputs:
-                    _driver(job, WAIT, _get(lane, event), 0, 0, 0)
+                    _driver(job, WAIT, event, 0, 0, 0)
+                config, function, parameters, scratch, _ = _five(lane, KERNEL)
                 for i in range(arrays):
-                    run = job + 8 * (RUNS + i * RUN_FIELDS)
-                    start, size = at * _get(run, UNIT), count * _get(run, UNIT)
-                    device = _get(run, DEVICE) + (_get(lane, SCRATCH) if 0 < inputs < arrays else start)
-                    pinned = buffer + _get(run, OFFSET) if _get(run, STAGED) else _get(run, HOST) + start
+                    host, device, unit, offset, staged = _five(job, RUNS + i * RUN_FIELDS)
+                    host, device = host + at * unit, device + (scratch if 0 < inputs < arrays else at * unit)
+                    pinned, size = buffer + offset if staged else host, count * unit
                     if i < inputs:
-                        _copy(job, pinned, _get(run, HOST) + start, size * _get(run, STAGED), 0)
+                        _copy(job, pinned, host, size * staged, 0)
                         _driver(job, COPY_UP, device, pinned, size, stream)
-                        continue
-                    if i == inputs > 0:
-                        _driver(job, LAUNCH, _get(lane, KERNEL), _get(lane, KERNEL + 1), _get(lane, KERNEL + 2), 0)
-                    _driver(job, COPY_DOWN, pinned, device, size, stream)
-                _driver(job, RECORD, _get(lane, event), stream, 0, 0)
+                    else:
+                        if i == inputs > 0:
+                            _driver(job, LAUNCH, config, function, parameters, 0)
+                        _driver(job, COPY_DOWN, pinned, device, size, stream)
+                _driver(job, RECORD, event, stream, 0, 0)
             if landing:
                 _driver(job, WAIT, _get(lane, EVENTS + 1 - side), 0, 0, 0)
                 for i in range(inputs, arrays):
-                    run = job + 8 * (RUNS + i * RUN_FIELDS)
-                    target, size = _get(run, HOST) + landing_at * _get(run, UNIT), landing * _get(run, UNIT)
-                    _copy(job, target, landed_in + _get(run, OFFSET), size * _get(run, STAGED), _get(job, FRESH))
+                    host, _, unit, offset, staged = _five(job, RUNS + i * RUN_FIELDS)
+                    _copy(job, host + landing_at * unit, landed_in + offset, landing * unit * staged, _get(job, FRESH))
             landing, landing_at, landed_in = count if inputs < arrays else 0, at, buffer
             taken, side = taken + (count > 0), 1 - side
         if taken:

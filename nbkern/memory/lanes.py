@@ -79,7 +79,8 @@ class _Lane:
         self.fields[: fields.TURNS] = self.stream.handle, *buffers, int(new_event()), int(new_event())
 
     def repeat(self, launch: Prepared, scratch: int) -> None:
-        self.fields[fields.KERNEL :] = *launch.arguments, scratch
+        self._launch = launch  # the fields point into it
+        self.fields[fields.KERNEL : fields.KERNEL + 4] = *launch.arguments, scratch
 
 
 class _Team:
@@ -119,7 +120,7 @@ class _Team:
         for at in range(0, size, longest):
             check(cu.cuEventRecord(self.ready, stream))
             part, moves = min(size - at, longest), not (inputs and outputs)
-            work = -(-part // chunk), chunk, part, span, len(inputs), len(runs)
+            work = -(-part // chunk), chunk, part, len(inputs), len(runs), span
             job[fields.DONE] = 0
             job[fields.CHUNKS : fields.FRESH + 1] = *work, int(self.ready), stream, count - 1, 0, fresh
             for i, (host, device, unit, *rest) in enumerate(runs):

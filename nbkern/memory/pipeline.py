@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.errors import OutOfMemoryError
 from nbkern.memory import lanes
 from nbkern.memory.array import Array
 from nbkern.memory.device_pool import Allocation
@@ -25,6 +26,11 @@ _ALIGNMENT = 256
 _PIECE_BYTES = 1 << 20
 
 Run = Callable[[Sequence[Any], Sequence[Array]], object]
+
+
+def element_bytes(operands: Sequence[Any], results: Sequence[Any]) -> int:
+    """What crosses the bus for each element, in the busier direction."""
+    return max(sum(x.itemsize for x in side if type(x) is np.ndarray) for side in (operands, results))
 
 
 def as_rows(operands: Sequence[Any], results: Sequence[Any], order: Shape) -> tuple[list[Any], list[Any]] | None:
@@ -42,7 +48,7 @@ def as_rows(operands: Sequence[Any], results: Sequence[Any], order: Shape) -> tu
     hosts, devices = [x for x in turned if type(x) is np.ndarray], [x for x in turned if type(x) is Array]
     merged = next((axis for axis in range(rank) if any(x.shape[axis] > 1 for x in devices)), rank)
     runs = all(x.shape == shape and x.flags.c_contiguous and x.dtype.isnative for x in hosts)
-    row_bytes = math.prod(shape[merged:]) * sum(x.itemsize for x in hosts)
+    row_bytes = math.prod(shape[merged:]) * element_bytes(operands, results)
     if not runs or not len(results) < len(hosts) <= MOST_ARRAYS or row_bytes > BUFFER_BYTES - MOST_ARRAYS * _ALIGNMENT:
         return None
     rows = [
@@ -63,10 +69,10 @@ def _runs(arrays: Sequence[Any], step: int, device: int) -> list[lanes.Run]:
 
 
 def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray], fresh: bool) -> int:
-    """`run(operands, results)` on what `as_rows` gave, for all but the last few rows. It returns how many it did."""
+    """`run(operands, results)` on what `as_rows` gave, for all but the last few rows, or none. It says how many."""
     total = len(results[0])
     # A lane's buffer holds a piece's inputs, and later its results.
-    row = max(sum(x.nbytes for x in side if type(x) is np.ndarray) for side in (operands, results)) // total
+    row = element_bytes(operands, results) * results[0][0].size
     count, span = lanes.schedule(total * row, fresh)
     padding = _ALIGNMENT * (max(sum(type(x) is np.ndarray for x in side) for side in (operands, results)) - 1)
     span = span if fresh else min(span, _PIECE_BYTES)
@@ -74,13 +80,13 @@ def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray
     step = total // math.ceil(total / ((span - padding) // row))  # as even as can be, so that little is left over
     step = step - step % 64 if step >= 1024 else step  # whole cache lines
     stream = current().stream
-    scratch = Allocation(lanes.MOST_LANES * 2 * span, stream)
+    nowhere = Allocation(0, stream)
     inputs, outputs = _runs(operands, step, 0), _runs(results, step, span)
 
     def launch_in(start: int) -> None:
         places = iter(inputs + outputs)
         pieces: list[Any] = [
-            Array(start + next(places).device, dense_layout((step, *x.shape[1:]), x.dtype), scratch)
+            Array(start + next(places).device, dense_layout((step, *x.shape[1:]), x.dtype), nowhere)
             if type(x) is np.ndarray
             else x
             for x in (*operands, *results)
@@ -89,16 +95,17 @@ def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray
 
     with beside_captures():
         stream.wait()  # one thread spinning is enough
+        if len(prepare(partial(launch_in, 0), stream)) != 1:  # this compiles, so it is outside the lock
+            return 0
         with lanes.turn(stream.device):
             team = lanes.team(stream.device)
             team.grow(count)
-            starts = [scratch.address + i * 2 * span for i in range(len(team.lanes))]
-            launches = [
-                prepare(partial(launch_in, at), lane.stream) for at, lane in zip(starts, team.lanes, strict=True)
-            ]
-            if any(len(each) != 1 for each in launches):
+            try:
+                scratch = Allocation(len(team.lanes) * 2 * span, stream)
+            except OutOfMemoryError:
                 return 0
-            for lane, start, (launch,) in zip(team.lanes, starts, launches, strict=True):
-                lane.repeat(launch, start)
+            for i, lane in enumerate(team.lanes):  # any of them may wake
+                start = scratch.address + i * 2 * span
+                lane.repeat(prepare(partial(launch_in, start), lane.stream)[0], start)
             team.work(count, inputs, outputs, total - total % step, step, span, fresh)
     return total - total % step

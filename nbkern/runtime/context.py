@@ -71,8 +71,9 @@ class ThreadState:
         self.choices.append((stream, private))
         self.update()
 
-    def leave(self) -> None:
-        self.choices.pop()
+    def leave(self, depth: int = -1) -> None:
+        """Leaves the innermost block, or all but `depth` of them, which is right wherever Ctrl-C struck."""
+        del self.choices[depth:]
         self.update()
 
     @property
@@ -153,12 +154,13 @@ def on_device(device: Device) -> Iterator[None]:
 def aside(stream: Stream | None = None) -> Iterator[Stream]:
     """For nbkern's own errands, on a stream of its own. They run at once, even while a graph is being recorded."""
     state = current()
+    depth = len(state.choices)
     with beside_captures():
-        state.enter(stream or state.device.errands, private=True)
         try:
+            state.enter(stream or state.device.errands, private=True)
             yield state.stream
         finally:
-            state.leave()
+            state.leave(depth)
 
 
 def finish_everything() -> bool:

@@ -28,13 +28,14 @@ def prepare(work: Callable[[], object], stream: Stream) -> list[Prepared]:
         slots = np.arange(start + CONFIG_BYTES, start + packed.size, 8)
         launches.append(Prepared((start, ctypes.addressof(function._obj), slots.ctypes.data), (packed, slots)))
 
-    submit, state.submit = state.submit, note
-    state.enter(stream, private=True)
+    submit, depth = state.submit, len(state.choices)
     try:
+        state.submit = note
+        state.enter(stream, private=True)
         if SIMULATED:
-            return [Prepared((stream.handle, id(each), 0), each) for each in cu.hold_back(stream.handle, work)]
+            return [Prepared((stream.handle, id(each), 0), each) for each in cu.hold_back(work)]
         work()
         return launches
     finally:
         state.submit = submit
-        state.leave()
+        state.leave(depth)

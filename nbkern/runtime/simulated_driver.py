@@ -131,18 +131,21 @@ class SimulatedDriver:
 
     def submit(self, stream: int, work: Work) -> None:
         """Every piece of work comes through here."""
-        if stream in self._captures:
+        if (held_back := getattr(self._thread, "held_back", None)) is not None:
+            held_back.append(work)
+        elif stream in self._captures:
             self._captures[stream].append(work)
         else:
             work()
 
-    def hold_back(self, stream: int, work: Work) -> list[Work]:
+    def hold_back(self, work: Work) -> list[Work]:
         """The launches that `work` makes. While one is alive, cuLaunchKernelEx takes its `id`."""
-        self.cuStreamBeginCapture(stream, None)
+        launches: list[Work] = []
         try:
+            self._thread.held_back = launches
             work()
         finally:
-            launches = self._captures.pop(stream)
+            self._thread.held_back = None
         self._held_back.update({id(each): each for each in launches})
         return launches
 

@@ -64,7 +64,7 @@ def _arrays(arguments: tuple[Any, ...]) -> Iterator[Any]:
     for each in arguments:
         if isinstance(each, tuple):
             yield from _arrays(each)
-        elif type(each).__module__.startswith("nbkern."):
+        elif hasattr(each, "_hears_of_launches"):
             yield each
 
 

@@ -1,6 +1,7 @@
 """Arrays in users' own kernels. Numba tells such an argument the stream, and calls back after the launch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -11,7 +12,7 @@ from nbkern.runtime.context import current
 from nbkern.runtime.driver import PER_THREAD_STREAM
 from nbkern.runtime.recording import foreign_recording
 from nbkern.runtime.scopes import handle_of, stream_for
-from nbkern.runtime.streams import capturing
+from nbkern.runtime.streams import Stream, capturing
 from nbkern.runtime.usage import Memory, lock
 
 if SIMULATED:
@@ -34,13 +35,16 @@ class KernelArgument(ArgHint):
     layout: Any
     owner: Memory
     readonly: bool
+    _hears_of_launches = True
 
     @property
     def _numba_type_(self) -> Any:
         return _numba_type(self.layout, self.readonly)
 
-    def to_device(self, afterwards: list[Callable[[], None]], stream: Any) -> Any:
+    def to_device(self, afterwards: list[Callable[[], None]], stream: Any = None) -> Any:
         """Numba's hook, called as it launches a kernel. It is not for users."""
+        if not isinstance(afterwards, list):
+            raise TypeError("Array.to_device is for Numba's launches; to copy an array, use nk.to_device(x)")
         afterwards.append(_before_launch(self.owner, not self.readonly, stream))
         layout = self.layout
         strides = SimpleNamespace(strides_in_bytes=layout.strides, is_contiguous_c=True, is_contiguous_f=False)
@@ -61,14 +65,25 @@ def _before_launch(memory: Memory, write: bool, given: Any) -> Callable[[], None
     else:
         stream = stream_for(ours.device, given)
     access = Access("a kernel", stream)
-    access.use("an argument", memory, write)
     if stream is ours or stream is ours.device.default or stream.recording:
+        access.use("an argument", memory, write)
         return access.release
 
     def mark_and_release() -> None:
-        with lock:  # as if the launch had been in a `with` block
-            stream.entries += 1
-            stream.leave()
-        access.release()
+        with _as_if_entered(stream):
+            access.release()
 
+    with _as_if_entered(stream):  # so that waiting for it covers what it waits for, even if the launch fails
+        access.use("an argument", memory, write)
     return mark_and_release
+
+
+@contextlib.contextmanager
+def _as_if_entered(stream: Stream) -> Iterator[None]:
+    with lock:
+        stream.entries += 1
+    try:
+        yield
+    finally:
+        with lock:
+            stream.leave()
