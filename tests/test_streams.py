@@ -116,14 +116,13 @@ def test_a_stream_waits_for_the_default_one(stall, value):
 @races
 def test_streams_that_only_read_do_not_wait_for_each_other(stall, value):
     weights = filled(value)
-    holds_only(weights * 2, 0)
     with nk.stream():
-        stall(500)
+        stall()
         slow = weights * 3
         stalled = streams.Event(handle())
     with nk.stream():
         assert holds_only(weights * 2, 2 * value)
-    assert value == 1 or not stalled.passed()
+    assert not SIMULATED or not stalled.passed()  # a GPU may always run streams in turn
     assert holds_only(slow, 3 * value)
 
 

@@ -30,7 +30,7 @@ def upload(host: np.ndarray) -> Array:
         return upload(gathered)
     block = Allocation(source.high - source.low)
     if source.size:
-        upload_bytes(block.address, host.ctypes.data + source.low, source.high - source.low)
+        upload_bytes(block.address, host_pool.address_of(host) + source.low, source.high - source.low)
     address = block.address - source.low
     return Array(address, layout_at(address, host.shape, host.strides, source.dtype), block)
 
@@ -39,7 +39,7 @@ def upload_into(target: Array, host: np.ndarray) -> None:
     if not _same_run(host, target.layout):
         copy_into(target, upload(host))
     elif target.size:
-        upload_bytes(target.address, host.ctypes.data, target.nbytes)
+        upload_bytes(target.address, host_pool.address_of(host), target.nbytes)
 
 
 def host_result(layout: Layout) -> tuple[np.ndarray, bool]:
@@ -55,7 +55,7 @@ def download(source: Array) -> np.ndarray:
     layout = dense_layout(source.shape, source.dtype, source.layout.order)
     host, fresh = host_result(layout)
     if layout.size:
-        download_bytes(host.ctypes.data, source.address, layout.nbytes, fresh)
+        download_bytes(host_pool.address_of(host), source.address, layout.nbytes, fresh)
     return host
 
 
@@ -66,6 +66,6 @@ def download_into(host: np.ndarray, source: Array, fresh: bool = False) -> None:
     if source.shape != host.shape or not source.layout.follows(arranged.order):
         source = packed(source, arranged)
     if _same_run(host, source.layout):
-        download_bytes(host.ctypes.data, source.address, source.nbytes, fresh)
+        download_bytes(host_pool.address_of(host), source.address, source.nbytes, fresh)
     else:
         rearrange(host, download(source), arranged.order)
