@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from numba import cuda
-from support import filled, holds_only, races
+from support import filled, holds_only, races, run_python
 
 import nbkern as nk
 from nbkern.reference.accuracy import check
@@ -270,6 +270,31 @@ def test_inside_a_torch_graph(torch, stall):
         nk.empty_cache()
         time.sleep(0.01 * bool(current().device.captures))
     assert not current().device.captures
+
+
+@pytest.mark.spawns
+def test_torch_may_arrive_after_the_first_call(torch):
+    code = """
+        import nbkern as nk
+        x = nk.zeros(4) + 1
+        import torch
+        x += 1
+        assert not torch.cuda.is_initialized()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            x += 1
+        assert float(x[0]) == 2
+        graph.replay()
+        assert float(x[0]) == 3
+    """
+    assert run_python(code=code).stderr == ""
+
+
+def test_a_view_outlives_the_tensors_data(torch):
+    x = torch.ones(64, device="cuda")
+    view = nk.asarray(x)
+    x.data = x.data.double()
+    others = [torch.zeros(64, device="cuda") for _ in range(20)]
+    assert holds_only(view, 1) and others
 
 
 def test_a_torch_graph_that_forks(torch):

@@ -43,6 +43,10 @@ class BorrowedTensor(Borrowed):
     in_torch = True
     _protected_on = 0
 
+    def keep(self) -> None:
+        self.keeper = self.keeper.detach()  # `tensor.data = ...` must not take the memory away
+        super().keep()
+
     def is_ready(self, stream: Stream, write: bool) -> bool:
         return self._protected_on == stream.handle and Memory.is_ready(self, stream, write)
 

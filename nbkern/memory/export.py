@@ -36,7 +36,7 @@ def through_interface(memory: Memory, write: bool) -> int | None:
     access = Access("__cuda_array_interface__")
     stream = access.stream
     memory.exported = True
-    memory.share((libraries.default_stream, *libraries.in_use(stream.device.index)))
+    memory.share((libraries.default_stream, *libraries.in_use()))
     access.use("the Array", memory, write)
     access.release()
     return None if stream.recording else DEFAULT_STREAM
@@ -61,7 +61,7 @@ def _consumer(handle: int) -> tuple[Stream, list[libraries.CurrentStream]]:
     device = ours.device
     if ours.recording and handle != ours.handle:
         raise off_the_record()
-    sharers = [now for now in libraries.in_use(device.index) if now(device.index) == handle]
+    sharers = [now for now in libraries.in_use() if now(device.index) == handle]
     if handle == ours.handle and ours is not device.default:
         return ours, sharers
     if waits_for_default(handle):

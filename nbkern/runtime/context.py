@@ -3,11 +3,9 @@
 import contextlib
 import ctypes
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from nbkern.errors import CudaError
@@ -96,7 +94,7 @@ class ThreadState:
         if self.stream is not device.default or device.count > 1:
             self.may_be_stale = _always
         else:  # every call asks, so it is native code
-            self.may_be_stale = self.torch_stream or partial(sys.modules.__contains__, "torch")
+            self.may_be_stale = self.torch_stream or libraries.torch_arrival()
 
 
 local: Any = threading.local()

@@ -21,25 +21,36 @@ def named_stream(handle: int, index: int) -> int:
 
 
 def torch_stream(index: int) -> int:
+    torch = sys.modules["torch"]
     # torch.cuda.current_stream() alone takes longer than a launch.
-    return sys.modules["torch"]._C._cuda_getCurrentRawStream(index) or DEFAULT_STREAM
+    return (torch.cuda._initialized and torch._C._cuda_getCurrentRawStream(index)) or DEFAULT_STREAM
 
 
 def cupy_stream(index: int) -> int:
     return sys.modules["cupy"].cuda.get_current_stream(index).ptr or DEFAULT_STREAM
 
 
-def torch_probe(index: int) -> Callable[[], Any] | None:
-    """A quick function that gives PyTorch's current stream, or 0 for the default. None until PyTorch is imported."""
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "cuda") or not hasattr(torch, "_C"):
+def _torch_imported() -> bool:
+    return hasattr(getattr(sys.modules.get("torch"), "cuda", None), "_initialized")
+
+
+def torch_probe(index: int) -> Callable[[], int] | None:
+    """A quick function that gives PyTorch's current stream, or 0 for the default. None until PyTorch uses a GPU."""
+    if not (_torch_imported() and sys.modules["torch"].cuda._initialized):  # it may be a build that cannot
         return None
-    return partial(torch._C._cuda_getCurrentRawStream, index) if hasattr(torch._C, "_cuda_getDevice") else int
+    return partial(sys.modules["torch"]._C._cuda_getCurrentRawStream, index)
 
 
-def in_use(index: int) -> list[CurrentStream]:
+def torch_arrival() -> Callable[[], Any]:
+    """A quick function that turns true when PyTorch is a step closer to using a GPU."""
+    if _torch_imported():
+        return partial(getattr, sys.modules["torch"].cuda, "_initialized")
+    return partial(sys.modules.__contains__, "torch")
+
+
+def in_use() -> list[CurrentStream]:
     """Those that are imported."""
-    found: list[CurrentStream] = [torch_stream] if torch_probe(index) not in (None, int) else []
+    found: list[CurrentStream] = [torch_stream] if _torch_imported() else []
     return [*found, cupy_stream] if hasattr(sys.modules.get("cupy"), "cuda") else found
 
 

@@ -55,7 +55,7 @@ class ForeignRecording(Recording):
 
     def __init__(self, device: Device, handle: int, graph: Any) -> None:
         super().__init__(device, handle)
-        self._libraries = (libraries.default_stream, *libraries.in_use(device.index))
+        self._libraries = (libraries.default_stream, *libraries.in_use())
         # The driver posts it once the graph and its replays are gone, on a thread that must not run Python.
         self._gone = ctypes.c_void_p(_libc.calloc(1, _SEMAPHORE_BYTES))
         _libc.sem_init(self._gone, 0, 0)
