@@ -3,6 +3,7 @@
 import operator
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
@@ -22,6 +23,9 @@ from nbkern.runtime.usage import lock
 
 _PATIENCE_SECONDS = 2
 """A source that is blocked cannot be stopped. Its thread then ends by itself, as soon as the source returns."""
+
+_LARGE_BATCH_BYTES, _HEAD_START_SECONDS = 16 << 20, 50e-6
+"""When uploads are what the loop waits for, the next one is started before the loop competes for the GIL again."""
 
 
 def _uploaded(batch: Any, made: list[Array]) -> Any:
@@ -109,6 +113,7 @@ class Prefetcher:
             raise wrong_gpu("prefetch: the batch", self._device.index, stream.device.index)
         if not self._stop.alive:
             raise StopIteration
+        starved = self._feeder.ready.empty()
         ready = self._feeder.ready.get()
         if isinstance(ready, BaseException):
             self.close()
@@ -117,6 +122,8 @@ class Prefetcher:
             finally:
                 del ready  # it would be in a cycle with this frame
         batch, arrays, uploaded = ready
+        if starved and sum(array.nbytes for array in arrays) >= _LARGE_BATCH_BYTES:
+            time.sleep(_HEAD_START_SECONDS)
         spares = take_spares([array.nbytes for array in arrays], stream)
         self._feeder.permits.put((Event(stream.handle), spares))
         relieve_quarantine(stream)

@@ -9,6 +9,7 @@ import numpy as np
 from nbkern.memory.lanes import MOST_LANES
 
 SMALLEST_SHARE = 1 << 20
+_CACHE_LINE = 64
 
 _helpers = cache(lambda: ThreadPoolExecutor(MOST_LANES, "nbkern copies"))
 os.register_at_fork(after_in_child=_helpers.cache_clear)
@@ -16,7 +17,9 @@ os.register_at_fork(after_in_child=_helpers.cache_clear)
 
 def rearrange(target: np.ndarray, source: np.ndarray, axes: tuple[int, ...]) -> None:
     """`np.copyto` for arrays of one shape. `axes` are outermost in memory first."""
-    count = min(target.nbytes // SMALLEST_SHARE, MOST_LANES, len(os.sched_getaffinity(0)))
+    steps = [abs(each.strides[axis]) for each in (target, source) for axis in axes[-1:]]
+    effort = max(target.nbytes, target.size * min(max(steps, default=0), _CACHE_LINE) // 4)  # a miss for each element
+    count = min(effort // SMALLEST_SHARE, MOST_LANES, len(os.sched_getaffinity(0)))
     if count < 2:
         np.copyto(target, source)
         return
