@@ -60,7 +60,7 @@ class ThreadState:
         self.may_be_stale: Callable[[], Any] = _always
         self.submit: Any = ctypes.CFUNCTYPE(ctypes.c_int)(entry_point("cuLaunchKernelEx"))
         self.submit.argtypes = None  # type: ignore[assignment]  # the arguments are ctypes objects already
-        self.buffer = ctypes.create_string_buffer(CONFIG_BYTES + 8 * PARAMETER_SLOTS)
+        self.buffer: Any = ctypes.create_string_buffer(CONFIG_BYTES + 8 * PARAMETER_SLOTS)
         start = ctypes.addressof(self.buffer)
         slots = (ctypes.c_void_p * PARAMETER_SLOTS)(*range(start + CONFIG_BYTES, start + len(self.buffer), 8))
         self.config, self.parameters = ctypes.byref(self.buffer), ctypes.byref(slots)  # the quickest for ctypes to pass
