@@ -17,7 +17,7 @@ HALVES: tuple[np.dtype, ...] = (FLOAT16, BFLOAT16)
 FLOATS: tuple[np.dtype, ...] = (FLOAT32, FLOAT64, *HALVES)
 INTEGERS: tuple[np.dtype, ...] = tuple(np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8))
 BY_NAME: dict[str, np.dtype] = {dtype.name: dtype for dtype in (*FLOATS, *FP8, *INTEGERS, BOOL)}
-_KNOWN = {dtype: dtype for dtype in BY_NAME.values()}
+KNOWN = {dtype: dtype for dtype in BY_NAME.values()}
 
 Kind = np.dtype | type
 """An operand's type. Python's `bool`, `int` and `float` stand for literals, which adapt to the other operands."""
@@ -29,7 +29,7 @@ def as_dtype(subject: str, value: Any) -> np.dtype:
         # str() serves names and torch.float32 alike; np.dtype(None) would be float64.
         dtype = value if isinstance(value, np.dtype) else BY_NAME.get(str(value).removeprefix("torch."))
         dtype = np.dtype(object if value is None else value) if dtype is None else dtype
-        return _KNOWN[dtype if dtype.isnative else dtype.newbyteorder()]
+        return KNOWN[dtype if dtype.isnative else dtype.newbyteorder()]
     except (TypeError, KeyError, ValueError, SyntaxError):
         shown = value if isinstance(value, np.dtype) else repr(value)
         raise TypeError(f"{subject} is {shown}; it takes one of {', '.join(BY_NAME)}") from None

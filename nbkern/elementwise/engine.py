@@ -15,7 +15,7 @@ from nbkern.intrinsics.define import Function
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcast_strides, broadcasts_to, dense_layout, layout
-from nbkern.memory.transfer import upload
+from nbkern.memory.transfer import uploaded
 from nbkern.memory.walk.plan import plan_walk
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
@@ -52,10 +52,6 @@ def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
         cache.clear()
     cache[key] = value
     return value
-
-
-def _uploaded(operands: Sequence[Any]) -> list[Any]:
-    return [upload(x) if type(x) is np.ndarray else x for x in operands]
 
 
 def _memory_order(sources: Sequence[Layout], shape: Shape) -> Shape:
@@ -132,7 +128,7 @@ class Map:
         target = None if out is None else call.target(out)
         if type(target) is np.ndarray:
             return self.dispatch(call, operands, out)
-        returned = self.apply(_uploaded(operands) if call.saw_host else operands, target, True)
+        returned = self.apply(uploaded(operands) if call.saw_host else operands, target, True)
         if target is not None:
             call.release()
             return out
@@ -168,7 +164,7 @@ class Map:
         if call.saw_host and should_stream(call, operands, targets, layouts):
             returned = stream_through(call, self.run, operands, outs, targets, layouts)
         else:
-            operands = _uploaded(operands)
+            operands = uploaded(operands)
             arrays = [x for x in operands if type(x) is Array]
             wanted = zip(outs, targets, layouts, strict=True)
             self.run(operands, [call.result(*each, reads_in_step=arrays) for each in wanted])

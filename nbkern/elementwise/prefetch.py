@@ -97,8 +97,7 @@ class Prefetcher:
     """What `prefetch` returns: an iterator, which stops its thread when it ends, is closed or is dropped."""
 
     def __init__(self, source: Iterator[Any], depth: int) -> None:
-        self._device = current().device
-        self._feeder = _Feeder(source, self._device, depth)
+        self._feeder = _Feeder(source, current().device, depth)
         self._feeder.thread.start()
         self._stop = weakref.finalize(self, self._feeder.stop)
 
@@ -106,11 +105,11 @@ class Prefetcher:
         return self
 
     def __next__(self) -> Any:
-        stream = current().stream
+        stream, device = current().stream, self._feeder.stream.device
         if stream.recording:
             raise ValueError("prefetch: a graph is being recorded, and cannot hold transfers; take the batch before")
-        if stream.device is not self._device:
-            raise wrong_gpu("prefetch: the batch", self._device.index, stream.device.index)
+        if stream.device is not device:
+            raise wrong_gpu("prefetch: the batch", device.index, stream.device.index)
         if not self._stop.alive:
             raise StopIteration
         starved = self._feeder.ready.empty()

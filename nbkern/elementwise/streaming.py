@@ -11,8 +11,8 @@ from nbkern.dispatch.overlap import same_elements, share_memory
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, dense_layout
-from nbkern.memory.pipeline import Run, as_rows, element_bytes, run_on_lanes
-from nbkern.memory.transfer import download_into, host_result, upload
+from nbkern.memory.pipeline import Compute, as_rows, element_bytes, run_on_lanes
+from nbkern.memory.transfer import download_into, host_result, upload, uploaded
 from nbkern.runtime.context import device_info
 
 STREAMED_BYTES = 32 << 20
@@ -80,18 +80,18 @@ def _part(x: Any, key: Key) -> Any:
     return x[tuple(each if length > 1 else slice(None) for each, length in zip(key[-x.ndim :], x.shape, strict=True))]
 
 
-def _run_whole(run: Run, operands: Sequence[Any], results: Sequence[Any], fresh: bool) -> None:
+def _run_whole(run: Compute, operands: Sequence[Any], results: Sequence[Any], fresh: bool) -> None:
     outputs = [
         allocate(dense_layout(x.shape, layout_of(x).dtype, layout_of(x).order)) if type(x) is np.ndarray else x
         for x in results
     ]
-    run([upload(x) if type(x) is np.ndarray else x for x in operands], outputs)
+    run(uploaded(operands), outputs)
     for result, output in zip(results, outputs, strict=True):
         if result is not output:
             download_into(result, output, fresh)
 
 
-def _run_in_parts(run: Run, operands: Sequence[Any], results: Sequence[Any], order: Shape, fresh: bool) -> None:
+def _run_in_parts(run: Compute, operands: Sequence[Any], results: Sequence[Any], order: Shape, fresh: bool) -> None:
     rows = as_rows(operands, results, order)
     if rows and (done := run_on_lanes(run, *rows, fresh)):
         if done < len(rows[1][0]):
@@ -105,7 +105,7 @@ def _run_in_parts(run: Run, operands: Sequence[Any], results: Sequence[Any], ord
 
 
 def stream_through(
-    call: Call, run: Run, operands: Sequence[Any], outs: Sequence[Any], targets: Sequence[Any],
+    call: Call, run: Compute, operands: Sequence[Any], outs: Sequence[Any], targets: Sequence[Any],
     layouts: Sequence[Layout],
 ) -> list[Any]:  # fmt: skip
     """The rest of `call`."""

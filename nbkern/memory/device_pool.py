@@ -11,7 +11,6 @@ Destructors run at any moment, so they only move blocks between lists. The next 
 """
 
 import gc
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -23,6 +22,7 @@ from nbkern.runtime import holds
 from nbkern.runtime.context import aside, current, device_info, finish_everything
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu
+from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.recording import close_finished
 from nbkern.runtime.streams import Event, Stream, beside_captures
 from nbkern.runtime.usage import Memory
@@ -35,8 +35,7 @@ _SHARE_OF_MEMORY = 32
 _spares: dict[tuple[int, Stream], list[int]] = {}
 """Addresses by size and stream. Only atomic operations touch it."""
 
-_tidying = threading.RLock()
-os.register_at_fork(before=_tidying.acquire, after_in_parent=_tidying.release, after_in_child=_tidying.release)
+_tidying = kept_across_forks(threading.RLock())
 
 
 class Dropped(NamedTuple):

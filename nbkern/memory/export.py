@@ -44,7 +44,7 @@ def through_interface(memory: Memory, write: bool) -> int | None:
 
 def through_dlpack(memory: Memory, write: bool, stream: Any) -> None:
     """Makes the consumer's `stream` wait for the work on the memory."""
-    # Numba says 0 for the default stream, which the protocol does not allow.
+    # Some consumers say 0 for the default stream, which the protocol does not allow.
     handle = DEFAULT_STREAM if stream is None else operator.index(stream) or DEFAULT_STREAM
     if handle < NO_ORDERING:
         raise ValueError(f"__dlpack__: stream is {stream}; it takes a stream's handle, None, or -1")

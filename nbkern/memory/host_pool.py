@@ -36,7 +36,7 @@ class _Memory:
 
 
 def address_of(array: np.ndarray) -> int:
-    """`array.ctypes.data`, six times as fast. NumPy's binary interface puts it right after the object's header."""
+    """A quicker `array.ctypes.data`. NumPy's binary interface puts it right after the object's header."""
     return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 

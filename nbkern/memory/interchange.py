@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.dtypes import BY_NAME, as_dtype
+from nbkern.dtypes import KNOWN, as_dtype
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.memory import dlpack
 from nbkern.memory.array import Array
@@ -18,8 +18,6 @@ from nbkern.runtime.access import Access, wrong_gpu
 from nbkern.runtime.driver import check, cu
 from nbkern.runtime.libraries import CurrentStream, cupy_stream, default_stream, named_stream, torch_stream
 from nbkern.runtime.streams import Stream
-
-_SUPPORTED = frozenset(BY_NAME.values())
 
 
 @lru_cache(maxsize=256)
@@ -49,7 +47,7 @@ def viewer(kind: type) -> Callable[[str, Any, Stream], Array | np.ndarray | None
 def _from_numpy(subject: str, x: np.ndarray, stream: Stream) -> np.ndarray:
     if type(x).__name__ == "MaskedArray":
         raise TypeError(f"{subject} is a masked array; it takes one without a mask, such as .filled()")
-    if x.dtype not in _SUPPORTED:
+    if x.dtype not in KNOWN:
         as_dtype(f"{subject}'s type", x.dtype)
     return np.asarray(x)
 

@@ -25,7 +25,7 @@ from nbkern.runtime.streams import beside_captures
 _ALIGNMENT = 256
 _PIECE_BYTES = 1 << 20
 
-Run = Callable[[Sequence[Any], Sequence[Array]], object]
+Compute = Callable[[Sequence[Any], Sequence[Array]], object]
 
 
 def element_bytes(operands: Sequence[Any], results: Sequence[Any]) -> int:
@@ -68,7 +68,7 @@ def _runs(arrays: Sequence[Any], step: int, device: int) -> list[lanes.Run]:
     return runs
 
 
-def run_on_lanes(run: Run, operands: Sequence[Any], results: Sequence[np.ndarray], fresh: bool) -> int:
+def run_on_lanes(run: Compute, operands: Sequence[Any], results: Sequence[np.ndarray], fresh: bool) -> int:
     """`run(operands, results)` on what `as_rows` gave, for all but the last few rows, or none. It says how many."""
     total = len(results[0])
     # A lane's buffer holds a piece's inputs, and later its results.

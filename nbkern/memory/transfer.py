@@ -1,5 +1,8 @@
 """Strided arrays to and from the GPU. The bus carries runs of bytes; rearranging is left to the GPU."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from nbkern.memory import host_pool
@@ -33,6 +36,11 @@ def upload(host: np.ndarray) -> Array:
         upload_bytes(block.address, host_pool.address_of(host) + source.low, source.high - source.low)
     address = block.address - source.low
     return Array(address, layout_at(address, host.shape, host.strides, source.dtype), block)
+
+
+def uploaded(operands: Sequence[Any]) -> list[Any]:
+    """With each host array replaced by its upload."""
+    return [upload(x) if type(x) is np.ndarray else x for x in operands]
 
 
 def upload_into(target: Array, host: np.ndarray) -> None:

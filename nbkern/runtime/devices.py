@@ -12,6 +12,7 @@ from nbkern.errors import CudaError, NoDeviceError
 from nbkern.intrinsics.architecture import EARLY_START, OLDEST
 from nbkern.runtime import driver
 from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
+from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.streams import Event, Stream, beside_captures
 
 
@@ -24,7 +25,8 @@ class Device:
         self.capability = (self._attribute("COMPUTE_CAPABILITY_MAJOR"), self._attribute("COMPUTE_CAPABILITY_MINOR"))
         self.architecture = 10 * self.capability[0] + self.capability[1]
         if self.architecture < OLDEST:
-            raise NoDeviceError(_no_gpu(f"{self.name} has compute capability {self.architecture / 10}, below 7.5"))
+            reason = f"{self.name} has compute capability {self.architecture / 10}, below {OLDEST / 10}"
+            raise NoDeviceError(_no_gpu(reason))
         self.assumed = min(self.architecture, int(os.environ.get("NBKERN_ARCHITECTURE") or self.architecture))
         """The architecture whose features kernels may use."""
         self.starts_kernels_early = self.assumed >= EARLY_START and check(cu.cuDriverGetVersion()) >= 12030
@@ -96,7 +98,7 @@ def count() -> int:
 
 
 started: dict[int, Device] = {}
-_starting = threading.RLock()
+_starting = kept_across_forks(threading.RLock())
 
 
 def start(index: int) -> Device:
@@ -104,6 +106,3 @@ def start(index: int) -> Device:
         if index not in started:
             started[index] = Device(index)
     return started[index]
-
-
-os.register_at_fork(before=_starting.acquire, after_in_parent=_starting.release, after_in_child=_starting.release)

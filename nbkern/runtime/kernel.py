@@ -1,7 +1,6 @@
 """Kernels, compiled on first use and launched through the driver: Numba's own launch takes five times as long."""
 
 import ctypes
-import os
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +15,7 @@ from nbkern.runtime.context import PARAMETER_SLOTS, current, local
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu, failure
 from nbkern.runtime.fingerprint import fingerprint
+from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.streams import beside_captures
 
 if SIMULATED:
@@ -26,8 +26,7 @@ Launch = Callable[..., None]
 # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
 _functions: dict[tuple[str, Device], Any] = {}
-_loading = threading.RLock()
-os.register_at_fork(before=_loading.acquire, after_in_parent=_loading.release, after_in_child=_loading.release)
+_loading = kept_across_forks(threading.RLock())
 
 
 def _flat(value: Any) -> Iterator[Any]:

@@ -31,8 +31,7 @@ def handle_of(given: Any) -> int:
     return handle or DEFAULT_STREAM
 
 
-def stream_for(device: Device, given: Any) -> Stream:
-    handle = handle_of(given)
+def stream_for(device: Device, handle: int) -> Stream:
     if handle <= PER_THREAD_STREAM:  # the default stream waits for those, and they for it, so it stands for them
         return device.default
     with lock:
@@ -63,7 +62,7 @@ class StreamScope:
             raise ValueError(f"stream: s is on GPU {self._device.index}, and this thread is using GPU {device.index}")
         if not private:  # a Graph records in sequence
             with lock:
-                stream = stream_for(device, self._given)
+                stream = stream_for(device, handle_of(self._given))
                 if stream is not device.default:
                     stream.entries += 1
                     if stream.keeper is not self._given:

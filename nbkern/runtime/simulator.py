@@ -1,7 +1,6 @@
 """Kernels on Numba's simulator, users' own included."""
 
 import copy
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +12,11 @@ from numba.cuda.simulator.kernel import FakeCUDAKernel
 from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
 from nbkern.runtime.driver import DEFAULT_STREAM, cu
+from nbkern.runtime.forks import kept_across_forks
 
 _configure, _run = FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__
-_launching = threading.Lock()
+_launching = kept_across_forks(threading.Lock())
 """Two launches at once crash the simulator."""
-
-os.register_at_fork(before=_launching.acquire, after_in_parent=_launching.release, after_in_child=_launching.release)
 
 
 def in_kernel() -> bool:

@@ -1,20 +1,19 @@
 """Which streams have work queued on a piece of device memory, so that work on other streams can wait for it."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu
+from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.libraries import CurrentStream
 from nbkern.runtime.streams import Event, Stream
 
 _MOST_IDLE_READERS = 8
 
-lock = threading.RLock()
-os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+lock = kept_across_forks(threading.RLock())
 
 
 class Memory:

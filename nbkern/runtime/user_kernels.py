@@ -63,7 +63,7 @@ def _before_launch(memory: Memory, write: bool, given: Any) -> Callable[[], None
     elif handle > PER_THREAD_STREAM and capturing(handle):
         stream = foreign_recording(ours.device, handle)
     else:
-        stream = stream_for(ours.device, given)
+        stream = stream_for(ours.device, handle)
     access = Access("a kernel", stream)
     if stream is ours or stream is ours.device.default or stream.recording:
         access.use("an argument", memory, write)
