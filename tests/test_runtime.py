@@ -86,6 +86,15 @@ def test_the_portable_conversions_on_this_gpu():
     run_python("-m", "pytest", "-q", ROOT / "tests/test_cast.py", "-k", "ties or rounding", NBKERN_ARCHITECTURE=75)
 
 
+@pytest.mark.gpu
+@pytest.mark.spawns
+def test_graphs_and_host_calls_on_the_portable_path():
+    """Where kernels cannot start early, a graph's launches are plain ones."""
+    run_python(
+        "-m", "pytest", "-q", ROOT / "tests/test_graph.py", ROOT / "tests/test_pipeline.py", NBKERN_ARCHITECTURE=75
+    )
+
+
 def test_an_unwritable_cache_is_no_error(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NBKERN_CACHE_DIR", str(tmp_path / "file" / "cache"))
