@@ -13,16 +13,27 @@ from nbkern.linalg.matmul import linear, matmul
 from nbkern.memory.allocation import empty, empty_cache, pinned_empty, synchronize, zeros
 from nbkern.memory.array import Array
 from nbkern.memory.interchange import asarray
+from nbkern.optim.lists import any_nonfinite, cast_many, global_norm
+from nbkern.optim.optimizers import SGD, Adam, AdamW
+from nbkern.reduce.cross_entropy import cross_entropy
+from nbkern.reduce.norms import layer_norm, rms_norm
+from nbkern.reduce.pointwise import mse_grad
+from nbkern.reduce.softmax import softmax
+from nbkern.reduce.totals import argmax, max, mean, sum
 from nbkern.runtime.context import DeviceInfo, device_info, is_available
 from nbkern.runtime.graph import Graph
 from nbkern.runtime.scopes import current_stream, device, stream
+from nbkern.vision.contrastive import contrastive_loss
+from nbkern.vision.focal import sigmoid_focal_loss
 
 _methods.bind()
 
 __all__ = [
-    "Array", "CudaError", "DeviceInfo", "Graph", "NoDeviceError", "OutOfMemoryError", "__version__", "add", "asarray",
-    "axpy", "bias_add", "cast", "concatenate", "copy", "current_stream", "device", "device_info", "divide", "empty",
-    "empty_cache", "exp", "fuse", "gelu", "is_available", "linear", "log", "matmul", "multiply", "pinned_empty",
-    "power", "prefetch", "relu", "relu_grad", "sigmoid", "silu", "sqrt", "stream", "subtract", "synchronize",
+    "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "Graph", "NoDeviceError", "OutOfMemoryError",
+    "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast", "cast_many", "concatenate",
+    "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info", "divide", "empty",
+    "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear", "log", "matmul",
+    "max", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad", "rms_norm",
+    "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "sum", "synchronize",
     "to_device", "to_host", "zeros",
 ]  # fmt: skip

@@ -1,11 +1,13 @@
 """One call of an operation, from the user's arguments to device arrays and back."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.overlap import overlaps, same_elements
+from nbkern.dispatch.overlap import overlaps, same_elements, share_memory
+from nbkern.dispatch.scalars import as_scalar
 from nbkern.dtypes import as_dtype
 from nbkern.memory.array import Array, allocate, copy_into
 from nbkern.memory.interchange import layout_of, viewer
@@ -82,6 +84,22 @@ class Call(Access):
         array = self.array(name, x)
         return array if isinstance(array, Array) else upload(array)
 
+    def factor(self, name: str, x: Any, takes: str = "a number or a device scalar") -> float | Array:
+        """A float, or a device array with no axes."""
+        if type(x) is int or type(x) is float or as_scalar(x) is not None:
+            return float(x)
+        on_host, array = self.on_host, self.array(name, x)
+        self.on_host = on_host
+        if array.size != 1:
+            raise TypeError(f"{self.operation}: {name} is an array of shape {array.shape}; it takes {takes}")
+        return array.reshape(()) if isinstance(array, Array) else float(array.item())
+
+    def number(self, name: str, x: Any) -> float:
+        number = self.factor(name, x, "a number")
+        if isinstance(number, Array):
+            raise TypeError(f"{self.operation}: {name} is an array on the device; it takes a number")
+        return number
+
     def target(self, out: Any, name: str = "out") -> AnyArray | None:
         """`out`, if there is one, as an array that may be written."""
         if out is None:
@@ -101,6 +119,19 @@ class Call(Access):
                 "it takes an array whose elements are distinct"
             )
         return array
+
+    def targets(self, out: Any, count: int | None) -> tuple[Sequence[Any], list[AnyArray | None]]:
+        """Each part of `out`, and its `target`, for a tuple of `count` results, or with None a single one."""
+        if count is None:
+            return [out], [self.target(out)]
+        if out is None:
+            return [None] * count, [None] * count
+        if not (isinstance(out, tuple | list) and len(out) == count):
+            raise TypeError(f"{self.operation}: out is a {type(out).__name__}; it takes a tuple of {count} arrays")
+        targets = [self.target(each, f"out[{i}]") for i, each in enumerate(out)]
+        if any(share_memory(*pair) for pair in itertools.combinations([t for t in targets if t is not None], 2)):
+            raise ValueError(f"{self.operation}: the arrays in out overlap; it takes separate ones")
+        return out, targets
 
     def require(self, target: Any, shape: Shape, dtype: np.dtype, name: str = "out") -> None:
         if target.shape != shape:
@@ -132,6 +163,20 @@ class Call(Access):
                 copy_into(result, target) if isinstance(target, Array) else upload_into(result, target)
         self._results.append((result, target, out))
         return result
+
+    def checked_result(
+        self,
+        out: Any,
+        layout: Layout,
+        reads: Sequence[Array] = (),
+        reads_in_step: Sequence[Array] = (),
+        name: str = "out",
+    ) -> Array:
+        """`target`, `require` and `result`."""
+        target = None if out is None else self.target(out, name)
+        if target is not None:
+            self.require(target, layout.shape, layout.dtype, name)
+        return self.result(out, target, layout, reads, reads_in_step)
 
     def deliver(self, result: AnyArray, target: AnyArray | None, out: Any) -> None:
         """Makes an array that already has the values a result."""

@@ -3,6 +3,7 @@
 import math
 import struct
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -26,20 +27,26 @@ def as_scalar(x: Any) -> Any:
     return int(x) if isinstance(x, int) else float(x)
 
 
+@cache
+def float_word(stored: np.dtype) -> Callable[[Any], int]:
+    """A function from a number to the int64 that holds its bits as float32 or float64."""
+    pack = struct.Struct("<" + stored.char).pack
+
+    def word(x: Any) -> int:
+        try:
+            return int.from_bytes(pack(x), "little", signed=True)
+        except (OverflowError, struct.error):
+            return word(math.inf if x > 0 else -math.inf)
+
+    return word
+
+
 def word_maker(subject: str, kind: Kind, stored: np.dtype, must_fit: np.dtype) -> Callable[[Any], int]:
     """A function from a scalar to the int64 that holds its bits as `stored`. An integer has to fit `must_fit`."""
     if isinstance(kind, np.dtype):
         return lambda x: int.from_bytes(x.tobytes(), "little", signed=True)
     if stored in (FLOAT32, FLOAT64):
-        pack = struct.Struct("<" + stored.char).pack
-
-        def float_word(x: Any) -> int:
-            try:
-                return int.from_bytes(pack(x), "little", signed=True)
-            except (OverflowError, struct.error):
-                return float_word(math.inf if x > 0 else -math.inf)
-
-        return float_word
+        return float_word(stored)
     limits = np.iinfo(must_fit if must_fit.kind in "iu" else np.int64)
     low, high = limits.min, limits.max
 

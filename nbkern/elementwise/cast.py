@@ -12,6 +12,8 @@ from nbkern.elementwise.engine import Body, Map
 from nbkern.intrinsics.bits import low_bits
 from nbkern.intrinsics.convert import decoder, encoder
 from nbkern.intrinsics.define import Function, device
+from nbkern.memory.array import Array, allocate
+from nbkern.memory.layout import dense_like
 from nbkern.memory.walk.copy import unchanged
 
 
@@ -82,6 +84,15 @@ def caster(operation: str, target: np.dtype, saturate: bool = False) -> Map:
         return Body(_converter(source, target, saturate), (source,), (target,))
 
     return Map(operation, ("x",), specialize)
+
+
+def converted(x: Array, dtype: np.dtype) -> Array:
+    """`x` itself if it has this type, or else a cast, as a step of another operation."""
+    if x.dtype == dtype:
+        return x
+    result = allocate(dense_like(x.layout, dtype))
+    caster("cast", dtype).run([x], [result])
+    return result
 
 
 def cast(x: Any, dtype: Any, *, saturate: bool = False, out: Any = None) -> Any:

@@ -91,10 +91,7 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, out: Any = None)
         raise TypeError(f"concatenate: arrays has the types {sorted(map(str, dtypes))}; FP8 joins only its own type")
     dtype = promote(dtypes) if len(dtypes) > 1 else parts[0].dtype
     shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
-    target = call.target(out)
-    if target is not None:
-        call.require(target, shape, dtype)
-    result, start = call.result(out, target, dense_layout(shape, dtype), reads=parts), 0
+    result, start = call.checked_result(out, dense_layout(shape, dtype), reads=parts), 0
     for part in parts:
         caster("concatenate", dtype).run([part], [result.restrided(part.shape, result.strides, start)])
         start += part.shape[axis] * result.strides[axis]

@@ -1,13 +1,11 @@
 """The map engine: broadcasting, types and plans for any elementwise operation."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkern.dispatch.call import AnyArray, Call
-from nbkern.dispatch.overlap import share_memory
+from nbkern.dispatch.call import Call
 from nbkern.dispatch.scalars import KINDS, as_scalar, word_maker
 from nbkern.dtypes import Kind
 from nbkern.elementwise.streaming import might_stream, should_stream, stream_through
@@ -151,7 +149,7 @@ class Map:
         operands = self._operands(call, inputs)
         sources = tuple([layout_of(x) if isinstance(x, Array | np.ndarray) else type(x) for x in operands])
         body, shape, order = self._results.get(sources) or _remember(self._results, sources, self._analyze(sources))
-        outs, targets = self._targets(call, out, body)
+        outs, targets = call.targets(out, len(body.results) if body.several else None)
         for target in targets:
             if target is not None and target.shape != shape and broadcasts_to(shape, target.shape):
                 shape, order = target.shape, tuple(range(target.ndim))
@@ -179,18 +177,6 @@ class Map:
         for i, to_word in plan.scalars:
             words[i] = to_word(words[i])
         plan.launch(*words)
-
-    def _targets(self, call: Call, out: Any, body: Body) -> tuple[Sequence[Any], list[AnyArray | None]]:
-        count = len(body.results)
-        if not body.several:
-            return [out], [call.target(out)]
-        if out is not None and not (isinstance(out, _SEVERAL) and len(out) == count):
-            raise TypeError(f"{self.name}: out is a {type(out).__name__}; it takes a tuple of {count} arrays")
-        outs = [None] * count if out is None else out
-        targets = [call.target(each, f"out[{i}]") for i, each in enumerate(outs)]
-        if any(share_memory(*pair) for pair in itertools.combinations([t for t in targets if t is not None], 2)):
-            raise ValueError(f"{self.name}: the arrays in out overlap; it takes separate ones")
-        return outs, targets
 
     def _body(self, sources: Sequence[Any]) -> Body:
         kinds = tuple(each.dtype if type(each) is Layout else KINDS[each] for each in sources)

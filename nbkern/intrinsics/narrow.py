@@ -10,7 +10,7 @@ from numba import types
 from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, unsigned
 from nbkern.intrinsics.architecture import architecture
 from nbkern.intrinsics.bits import from_bits, low_bits, to_bits, u32
-from nbkern.intrinsics.define import Function, device, ptx
+from nbkern.intrinsics.define import Function, Primitive, device, ptx
 
 _float_of, _bits_of = from_bits(FLOAT32), to_bits(FLOAT32)
 _u8, _u16 = low_bits(1), low_bits(2)
@@ -18,7 +18,7 @@ _MAGNITUDE, _INFINITY = 0x7FFFFFFF, 0x7F800000
 _E4M3_SCALE = np.float32(256)
 
 
-def _rounding(template: str, result: Any, dtype: np.dtype, largest: float = np.inf) -> Function:
+def _rounding(template: str, result: Any, dtype: np.dtype, largest: float = np.inf) -> Primitive:
     def twin(x: Any) -> int:
         if x != x:
             return (1 << 8 * dtype.itemsize - 1) - 1
@@ -55,6 +55,24 @@ def encode_bfloat16(x: Any) -> Any:
         return _u16(cvt_bf16x2(x))
     bits = _bits_of(x)
     return _u16(u32(bits + 0x7FFF + (bits >> 16 & 1)) >> 16 if x == x else 0x7FFF)
+
+
+@cache
+def cvt_pair(dtype: np.dtype) -> Primitive:
+    """Two floats to the bits of two neighbouring 16-bit ones. It takes compute capability 8.0."""
+    name, one = ("f16", cvt_f16x2) if dtype == FLOAT16 else ("bf16", cvt_bf16x2)
+    twin = one.twin
+    return ptx(
+        f"cvt.rn.{name}x2.f32 $0, $2, $1;", types.uint32, (types.float32,) * 2, lambda a, b: twin(a) | twin(b) << 16
+    )
+
+
+@cache
+def pair_encoder(dtype: np.dtype) -> Function:
+    both, one = cvt_pair(dtype), ENCODERS[dtype]
+    return device(
+        lambda pair: both(pair[0], pair[1]) if architecture() >= 80 else u32(one(pair[0]) | u32(one(pair[1])) << 16)
+    )
 
 
 @device

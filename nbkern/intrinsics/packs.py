@@ -78,7 +78,7 @@ def load(itemsize: int, count: int, guarded: bool = False) -> Function:
         if not condition:
             return (_ARBITRARY,) * count
         _check_alignment(address, itemsize * count)
-        return struct.unpack(layout, ctypes.string_at(address, itemsize * count))
+        return struct.unpack(layout, ctypes.string_at(int(address), itemsize * count))
 
     return typed(result, (types.int64, *[types.boolean] * guarded), emit, twin)
 
@@ -105,6 +105,6 @@ def store(itemsize: int, count: int, guarded: bool = False) -> Function:
     def twin(address: int, pack: Sequence[int], condition: bool = True) -> None:
         if condition:
             _check_alignment(address, itemsize * count)
-            ctypes.memmove(address, struct.pack(layout, *pack), itemsize * count)
+            ctypes.memmove(int(address), struct.pack(layout, *pack), itemsize * count)
 
     return typed(types.void, (types.int64, pack_type, *[types.boolean] * guarded), emit, twin)

@@ -7,6 +7,7 @@ from typing import Any
 from numba import cuda
 
 from nbkern.intrinsics.define import SIMULATED, Function, device
+from nbkern.intrinsics.unroll import repeat
 
 WARP = 32
 _EVERY_LANE = 0xFFFFFFFF
@@ -39,3 +40,8 @@ else:
     shuffle_xor = device(lambda value, mask: cuda.shfl_xor_sync(_EVERY_LANE, value, mask))
     shuffle_down = device(lambda value, delta: cuda.shfl_down_sync(_EVERY_LANE, value, delta))
     shuffle_index = device(lambda value, source: cuda.shfl_sync(_EVERY_LANE, value, source))
+
+
+def nested(shuffle: Function, depth: int) -> Function:
+    """The shuffle of every number in tuples that are this deep. A twin passes them in one piece."""
+    return shuffle if SIMULATED or depth == 0 else repeat(nested(shuffle, depth - 1))

@@ -1,6 +1,6 @@
 """Loops that are unrolled at compile time, over tuples, so that every value stays in a register."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,54 +10,114 @@ from numba import types
 from nbkern.intrinsics.define import Emit, Function, primitive
 
 
-@lru_cache(maxsize=1024)
-def across(functions: tuple[Function, ...], zipped: int = 1) -> Function:
-    """`across((f, g), 2)(a, b, c)` is `(f(a[0], b[0], c), g(a[1], b[1], c))`: the first `zipped` are indexed."""
+def _call(typingctx: Any, function: Function, arguments: tuple[Any, ...]) -> tuple[Any, Emit]:
+    callee = typingctx.resolve_value_type(function)
+    signature = typingctx.resolve_function_type(callee, arguments, {})
+
+    def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+        if signature.args != arguments:  # a primitive, which takes its arguments as one tuple
+            values = [context.make_tuple(builder, signature.args[0], values)]
+        return context.get_function(callee, signature)(builder, values)
+
+    return signature.return_type, emit
+
+
+def _mapping(functions: tuple[Function, ...] | Function, zipped: int) -> Function:
+    def spread(count: int) -> tuple[Function, ...]:
+        return functions if isinstance(functions, tuple) else (functions,) * count
 
     def resolve(typingctx: Any, *given: Any) -> tuple[Any, Emit]:
-        calls = []
-        for i, function in enumerate(functions):
-            callee = typingctx.resolve_value_type(function)
-            arguments = (*(each[i] for each in given[:zipped]), *given[zipped:])
-            calls.append((callee, arguments, typingctx.resolve_function_type(callee, arguments, {})))
-        result = types.BaseTuple.from_types([signature.return_type for _, _, signature in calls])
+        wanted = [
+            (function, (*(each[i] for each in given[:zipped]), *given[zipped:]))
+            for i, function in enumerate(spread(len(given[0])))
+        ]
+        calls = {each: _call(typingctx, *each) for each in dict.fromkeys(wanted)}
+        result = types.BaseTuple.from_types([calls[each][0] for each in wanted])
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-            results = []
-            for i, (callee, arguments, signature) in enumerate(calls):
-                passed = [*(builder.extract_value(each, i) for each in values[:zipped]), *values[zipped:]]
-                if signature.args != arguments:  # a primitive, which takes its arguments as one tuple
-                    passed = [context.make_tuple(builder, signature.args[0], passed)]
-                results.append(context.get_function(callee, signature)(builder, passed))
+            results = [
+                calls[each][1](
+                    context, builder, [*(builder.extract_value(v, i) for v in values[:zipped]), *values[zipped:]]
+                )
+                for i, each in enumerate(wanted)
+            ]
             return context.make_tuple(builder, result, results)
 
         return result, emit
 
     def twin(*given: Any) -> tuple[Any, ...]:
-        shared = given[zipped:]
-        return tuple([function(*own, *shared) for function, *own in zip(functions, *given[:zipped], strict=True)])
+        shared, chosen = given[zipped:], spread(len(given[0]))
+        return tuple([function(*own, *shared) for function, *own in zip(chosen, *given[:zipped], strict=True)])
 
     return primitive(resolve, twin)
 
 
-def repeat(function: Function, count: int, zipped: int = 1) -> Function:
-    """`across` with one function."""
-    return across((function,) * count, zipped)
+@lru_cache(maxsize=1024)
+def across(functions: tuple[Function, ...], zipped: int = 1) -> Function:
+    """`across((f, g), 2)(a, b, c)` is `(f(a[0], b[0], c), g(a[1], b[1], c))`: the first `zipped` are indexed."""
+    return _mapping(functions, zipped)
 
 
-def _resolve_regroup(typingctx: Any, rows: Any) -> tuple[Any, Emit]:
-    columns = [types.BaseTuple.from_types(column) for column in zip(*rows, strict=True)]
-    result = types.BaseTuple.from_types(columns)
-
-    def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-        regrouped = [
-            context.make_tuple(builder, column, [builder.extract_value(values[0], [i, j]) for i in range(len(rows))])
-            for j, column in enumerate(columns)
-        ]
-        return context.make_tuple(builder, result, regrouped)
-
-    return result, emit
+@lru_cache(maxsize=1024)
+def repeat(function: Function, zipped: int = 1) -> Function:
+    """`across` with one function, for tuples of any length."""
+    return _mapping(function, zipped)
 
 
-regroup = primitive(_resolve_regroup, lambda rows: tuple(zip(*rows, strict=True)))
+def _as_tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
+    half = len(items) // 2
+    return combine(_as_tree(combine, items[:half]), _as_tree(combine, items[half:])) if half else items[0]
+
+
+@lru_cache(maxsize=1024)
+def pairwise(function: Function) -> Function:
+    """`pairwise(f)((a, b, c, d))` is `f(f(a, b), f(c, d))`, for a function that keeps the type."""
+
+    def resolve(typingctx: Any, items: Any) -> tuple[Any, Emit]:
+        result, combine = _call(typingctx, function, (items[0], items[0]))
+        assert result == items[0], (result, items[0])
+
+        def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+            leaves = [builder.extract_value(values[0], i) for i in range(len(items))]
+            return _as_tree(lambda *pair: combine(context, builder, pair), leaves)
+
+        return result, emit
+
+    return primitive(resolve, lambda items: _as_tree(function, items))
+
+
+def _rearranging(arrange: Callable[[Sequence[Sequence[Any]]], tuple[Any, ...]]) -> Function:
+    """`arrange`, which moves the items of a tuple of tuples into new tuples, for kernels."""
+
+    def resolve(typingctx: Any, rows: Any) -> tuple[Any, Emit]:
+        places = arrange([[[i, j] for j in range(len(row))] for i, row in enumerate(rows)])
+
+        def type_of(place: Any) -> Any:
+            if isinstance(place, list):
+                return rows[place[0]][place[1]]
+            return types.BaseTuple.from_types([type_of(each) for each in place])
+
+        def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+            def value_of(place: Any) -> Any:
+                if isinstance(place, list):
+                    return builder.extract_value(values[0], place)
+                return context.make_tuple(builder, type_of(place), [value_of(each) for each in place])
+
+            return value_of(places)
+
+        return type_of(places), emit
+
+    return primitive(resolve, arrange)
+
+
+regroup = _rearranging(lambda rows: tuple(zip(*rows, strict=True)))
 """`tuple(zip(*rows))`."""
+
+flatten = _rearranging(lambda rows: tuple([each for row in rows for each in row]))
+"""The items of all the rows, in one tuple."""
+
+
+@lru_cache
+def recut(length: int) -> Function:
+    """The items of all the rows, in rows of this length."""
+    return _rearranging(lambda rows: tuple(zip(*[iter(flatten.twin(rows))] * length, strict=True)))  # type: ignore[attr-defined]

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
-from nbkern.dispatch.scalars import as_scalar
 from nbkern.dtypes import FLOAT32, FLOAT64, FLOATS, as_dtype, computed_as, promote
 from nbkern.elementwise.activations import RELU, activated, check_activation
 from nbkern.elementwise.cast import caster
@@ -89,18 +88,6 @@ def _epilogue(activation: Any) -> Any:
     return lambda product, alpha, beta, old, bias, residual: activation(alpha * product + beta * old + bias + residual)
 
 
-def _scale(call: Call, name: str, value: Any) -> Any:
-    """A float, or for alpha a device array with no axes."""
-    if type(value) is int or type(value) is float or as_scalar(value) is not None:
-        return float(value)
-    array = call.array(name, value)
-    on_device = isinstance(array, Array)
-    if array.size != 1 or (on_device and name == "beta"):
-        takes = "a number" if name == "beta" else "a number or a device scalar"
-        raise TypeError(f"{call.operation}: {name} is an array of shape {array.shape}; it takes {takes}")
-    return array.reshape(()) if isinstance(array, Array) else float(array.item())
-
-
 class _Recipe(NamedTuple):
     """All that follows from the layouts and the options of a call."""
 
@@ -156,7 +143,7 @@ def _product(
     out_dtype = None if out_dtype is None else as_dtype(f"{operation}: out_dtype", out_dtype)
     bias = None if bias is None else call.input("bias", bias)
     residual = None if residual is None else call.input("residual", residual)
-    alpha, beta = _scale(call, "alpha", alpha), float(_scale(call, "beta", beta))
+    alpha, beta = call.factor("alpha", alpha), call.number("beta", beta)
     shapes, fresh, operands, tf32, fused = _recipe(
         operation, a.layout, b.layout, getattr(bias, "layout", None), getattr(residual, "layout", None),
         type(alpha) is float, activation, out_dtype, precision,

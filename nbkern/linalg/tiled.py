@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from nbkern.dispatch.scalars import word_maker
+from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import computed_as
 from nbkern.intrinsics.bits import from_bits, u32
 from nbkern.intrinsics.convert import decoder, encoder
@@ -42,7 +42,7 @@ def plan(problem: Problem) -> Gemm:
         problem.relu,
     )
     summed = computed_as(problem.a.dtype)
-    word = word_maker("alpha or beta", float, summed, summed)
+    word = float_word(summed)
     return lambda a, b, c, bias, alpha, beta: launch(a, b, c, bias, word(alpha), word(beta))
 
 
@@ -81,9 +81,9 @@ def _kernel(operand: np.dtype, result: np.dtype, side: int) -> Kernel:
                 value += decode_result(load_result(words[3] + column * result_size)[0])
             store_result(at, (encode_result(zero if relu and value <= zero else value),))
 
-    take = repeat(device(lambda line, shared, depth, first: shared[depth, u32(first + line * side)]), SQUARE)
-    accumulate = repeat(device(lambda cell, total, x, y: total + x[cell >> 2] * y[cell & 3]), len(cells), 2)
-    combine, finish_all = repeat(device(lambda total, part: total + part), len(cells), 2), repeat(finish, len(cells), 2)
+    take = repeat(device(lambda line, shared, depth, first: shared[depth, u32(first + line * side)]))
+    accumulate = repeat(device(lambda cell, total, x, y: total + x[cell >> 2] * y[cell & 3]), 2)
+    combine, finish_all = repeat(device(lambda total, part: total + part), 2), repeat(finish, 2)
 
     @cuda.jit
     def gemm(words: Any, a: Any, b: Any, c: Any, m: Any, n: Any, k: Any, across: Any, down: Any, relu: Any) -> None:

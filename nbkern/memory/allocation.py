@@ -37,9 +37,13 @@ def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) ->
 
 
 def zeroed(layout: Layout) -> Array:
-    array = allocate(layout)
-    if layout.size:
-        check(cu.cuMemsetD8Async(array.address, 0, layout.nbytes, array.owner.home.handle))
+    return clear(allocate(layout))
+
+
+def clear(array: Array) -> Array:
+    """Fills a dense array with zeros."""
+    if array.size:
+        check(cu.cuMemsetD8Async(array.address, 0, array.nbytes, current().stream.handle))
     return array
 
 

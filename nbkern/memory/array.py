@@ -10,7 +10,7 @@ from nbkern.intrinsics.define import SIMULATED
 from nbkern.memory import dlpack, export, views
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.host_pool import numpy_view
-from nbkern.memory.layout import Layout, Shape, dense_layout, layout_at
+from nbkern.memory.layout import Layout, Shape, dense_layout, dense_like, layout_at
 from nbkern.memory.walk.copy import copy_bits
 from nbkern.runtime.access import Access
 from nbkern.runtime.streams import Stream
@@ -216,7 +216,7 @@ def copy_into(target: Array, source: Array) -> Array:
 
 def packed(source: Array, layout: Layout | None = None) -> Array:
     """A copy without gaps, by default in the same axis order."""
-    return copy_into(allocate(layout or dense_layout(source.shape, source.dtype, source.layout.order)), source)
+    return copy_into(allocate(layout or dense_like(source.layout)), source)
 
 
 def duplicate(source: Array, layout: Layout | None = None) -> Array:

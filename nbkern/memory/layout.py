@@ -82,6 +82,11 @@ def dense_layout(shape: Shape, dtype: np.dtype, order: Shape | None = None) -> L
     return layout(shape, dense_strides(shape, dtype, order), dtype, 0)
 
 
+def dense_like(source: Layout, dtype: np.dtype | None = None) -> Layout:
+    """The layout of a new array with the same shape and axis order."""
+    return dense_layout(source.shape, source.dtype if dtype is None else dtype, source.order)
+
+
 def broadcast_strides(source: Layout, shape: Shape) -> Shape:
     own = tuple(stride if length > 1 else 0 for length, stride in zip(source.shape, source.strides, strict=True))
     return (0,) * (len(shape) - len(own)) + own

@@ -10,7 +10,7 @@ from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
-from nbkern.memory.layout import Layout, dense_layout, layout_at, same_steps
+from nbkern.memory.layout import Layout, dense_layout, dense_like, layout_at, same_steps
 from nbkern.memory.rearrange import rearrange
 
 _SPARSEST = 4
@@ -28,7 +28,7 @@ def upload(host: np.ndarray) -> Array:
     source = layout_of(host)
     ragged = not source.dense and any(stride % host.itemsize for stride in host.strides)
     if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
-        gathered = host_result(dense_layout(host.shape, source.dtype, source.order))[0]
+        gathered = host_result(dense_like(source))[0]
         rearrange(gathered, host, source.order)
         return upload(gathered)
     block = Allocation(source.high - source.low)
@@ -60,7 +60,7 @@ def host_result(layout: Layout) -> tuple[np.ndarray, bool]:
 def download(source: Array) -> np.ndarray:
     """A new NumPy array with the values and axis order of `source`."""
     source = source if source.layout.dense else packed(source)
-    layout = dense_layout(source.shape, source.dtype, source.layout.order)
+    layout = dense_like(source.layout)
     host, fresh = host_result(layout)
     if layout.size:
         download_bytes(host_pool.address_of(host), source.address, layout.nbytes, fresh)

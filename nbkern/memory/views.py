@@ -24,6 +24,18 @@ def as_axis(subject: str, axis: Any, ndim: int) -> int:
     return operator.index(axis) % ndim
 
 
+def as_axes(subject: str, axes: Any, ndim: int) -> Shape:
+    """In ascending order. None is all of them."""
+    if axes is None:
+        return tuple(range(ndim))
+    if not isinstance(axes, tuple | list):
+        return (as_axis(subject, axes, ndim),)
+    chosen = sorted({as_axis(subject, each, ndim) for each in axes})
+    if len(chosen) < len(axes):
+        raise ValueError(f"{subject} is {axes}; it takes each axis at most once")
+    return tuple(chosen)
+
+
 def sliced(source: Layout, key: Any) -> tuple[int, list[int], list[int]]:
     """The byte offset, shape and strides of `array[key]`."""
     keys = list(key) if isinstance(key, tuple) else [key]

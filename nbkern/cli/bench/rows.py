@@ -1,5 +1,21 @@
 """Every benchmark row, in the order of the report."""
 
-from nbkern.cli.bench import call_rows, elementwise_rows, matmul_rows, memory_rows, stream_rows
+from nbkern.cli.bench import (
+    call_rows,
+    elementwise_rows,
+    matmul_rows,
+    memory_rows,
+    optimizer_rows,
+    reduction_rows,
+    stream_rows,
+)
 
-ROWS = [*call_rows.ROWS, *stream_rows.ROWS, *memory_rows.ROWS, *elementwise_rows.ROWS, *matmul_rows.ROWS]
+ROWS = [
+    *call_rows.ROWS,
+    *stream_rows.ROWS,
+    *memory_rows.ROWS,
+    *elementwise_rows.ROWS,
+    *reduction_rows.ROWS,
+    *optimizer_rows.ROWS,
+    *matmul_rows.ROWS,
+]

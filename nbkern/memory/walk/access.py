@@ -49,7 +49,7 @@ def reader(port: Port, width: int, rank: int) -> Function:
     lanes = tuple(range(width))
 
     def each_lane(function: Function) -> Function:
-        return repeat(device(function), width)
+        return repeat(device(function))
 
     if mode is Mode.VALUE:
         copies = each_lane(lambda lane, bits: bits)

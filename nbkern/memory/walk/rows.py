@@ -80,7 +80,7 @@ def _kernel(
     write = across(tuple(writer(port, width, rank) for port in targets), 3)
     read_one = across(tuple(reader(singly(port), 1, rank) for port in sources), 2)
     write_one = across(tuple(writer(singly(port), 1, rank) for port in targets), 3)
-    compute, compute_one = repeat(body, width), repeat(body, 1)
+    compute = repeat(body)
 
     @device
     def load_turn(
@@ -100,7 +100,7 @@ def _kernel(
             results = regroup(compute(regroup(loaded)))
             write(words[inputs:], strides[inputs:], results, lengths, u32(head + pack * width))
 
-    load_all, store_all = repeat(load_turn, unroll), repeat(store_turn, unroll, 2)
+    load_all, store_all = repeat(load_turn), repeat(store_turn, 2)
 
     @cuda.jit
     def walk_rows(words: Any, strides: Any, lengths: Any, head: Any, packs: Any, edges: Any) -> None:
@@ -111,7 +111,7 @@ def _kernel(
         # The elements before the first pack and after the last are fewer than a warp.
         if width > 1 and first < edges:
             index = u32(first if first < head else first + packs * width)
-            results = regroup(compute_one(regroup(read_one(words[:inputs], strides[:inputs], lengths, index))))
+            results = regroup(compute(regroup(read_one(words[:inputs], strides[:inputs], lengths, index))))
             write_one(words[inputs:], strides[inputs:], results, lengths, index)
 
     strides = types.UniTuple(types.UniTuple(types.int64, rank), operands)

@@ -81,7 +81,7 @@ def stager(port: TilePort, slot: int, tile: Tile, width: int) -> Function:
         for lane in range(width):
             shared[first + u32((y + lane) * pitch + x)] = pack[lane]
 
-    fetch_all, put_all = repeat(fetch, len(turns)), repeat(put, len(turns), 2)
+    fetch_all, put_all = repeat(fetch), repeat(put, 2)
 
     @device
     def stage(corner: Any, steps: Any, shared: Any, thread: Any, left: Any, top: Any, columns: Any, rows: Any) -> None:
@@ -101,8 +101,8 @@ def reader(port: TilePort, slot: int, tile: Tile, width: int) -> Function:
     itemsize, route, gapless = port
     start, pitch, lanes = slot * tile.height * tile.pitch, tile.pitch, tuple(range(width))
     load_pack, load_one = load(itemsize, width, guarded=True), load(itemsize, 1, guarded=True)
-    copies, narrow = repeat(device(lambda lane, bits: bits), width), low_bits(itemsize)
-    take = repeat(device(lambda lane, shared, at: narrow(shared[at + u32(lane)])), width)
+    copies, narrow = repeat(device(lambda lane, bits: bits)), low_bits(itemsize)
+    take = repeat(device(lambda lane, shared, at: narrow(shared[at + u32(lane)])))
 
     def value(first: Any, steps: Any, shared: Any, staged: Any, x: Any, y: Any, inside: Any) -> Any:
         return copies(lanes, narrow(first))

@@ -118,7 +118,7 @@ def _kernel(
     read = across(tuple(reader(ports[k], slots[k], tile, x_width) for k in range(inputs)), 2)
     write = across(tuple(writer(port, x_width) for port in ports[inputs:]), 3)
     compute, locate, (place, further) = (
-        repeat(body, x_width),
+        repeat(body),
         locator(rank),
         placers(tile.height, tile.breadth, x_width),
     )
@@ -129,8 +129,8 @@ def _kernel(
         tile.pitch,
         ports[inputs].itemsize.bit_length() - 1,
     )
-    in_plane = repeat(device(lambda at, strides, lengths, n: at + locate(strides, lengths, n)[0]), len(ports), 2)
-    moved = repeat(device(lambda at, steps, x, y: at + x * steps[0] + y * steps[1]), len(ports), 2)
+    in_plane = repeat(device(lambda at, strides, lengths, n: at + locate(strides, lengths, n)[0]), 2)
+    moved = repeat(device(lambda at, steps, x, y: at + x * steps[0] + y * steps[1]), 2)
 
     @device
     def fetch(turn: Any, firsts: Any, steps: Any, shared: Any, staged: Any, at: Any, sides: Any, edge: Any) -> Any:
@@ -146,7 +146,7 @@ def _kernel(
         results = regroup(compute(regroup(loaded))) if inside else nothing
         write(firsts[inputs:], steps[inputs:], results, x, y, inside)
 
-    fetch_all, finish_all = repeat(fetch, len(turns)), repeat(finish, len(turns))
+    fetch_all, finish_all = repeat(fetch), repeat(finish)
 
     @cuda.jit
     def walk_tiles(

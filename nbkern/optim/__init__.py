@@ -1,0 +1,1 @@
+"""The multi-tensor engine, and the optimizers on it."""

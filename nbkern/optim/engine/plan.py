@@ -1,0 +1,132 @@
+"""Tables and launches for lists of arrays."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dispatch.overlap import same_elements
+from nbkern.memory.array import Array, copy_into, packed
+from nbkern.memory.layout import Layout, dense_like
+from nbkern.memory.transfer import upload
+from nbkern.optim.engine.columns import Column, overlapping, unowned
+from nbkern.optim.engine.kernel import THREADS, Sweep, chunk_for, kernel
+from nbkern.runtime.context import aside
+from nbkern.runtime.devices import Device
+from nbkern.runtime.kernel import Launch
+
+Recipe = Callable[[tuple[np.dtype, ...]], Sweep]
+"""The sweep for rows of these types. All of a recipe's sweeps read and write the same columns."""
+
+_MOST_TABLES = 128
+
+
+class _Group(NamedTuple):
+    """The rows that have one combination of types."""
+
+    launch: Launch
+    rows: list[int]
+    heads: np.ndarray
+    row_of_block: Array
+
+
+class _Shapes(NamedTuple):
+    groups: list[_Group]
+    blocks: int
+    lead: int
+    """The column in whose axis order a row is walked, and from which on columns are written."""
+    writes: bool
+    crooked: list[tuple[int, int]]
+    """The arrays that have gaps or another order, by column and row."""
+
+
+def _constant(values: np.ndarray) -> Array:
+    with aside():  # it neither waits for the user's work nor becomes part of a graph
+        return upload(values)
+
+
+@lru_cache(maxsize=_MOST_TABLES)
+def _shapes(recipe: Recipe, device: Device, layouts: tuple[tuple[Layout, ...], ...]) -> _Shapes:
+    rows: list[tuple[Layout, ...]] = list(zip(*layouts, strict=True))
+    by_type: dict[tuple[np.dtype, ...], list[int]] = {}
+    for i, row in enumerate(rows):
+        if row[0].size:
+            by_type.setdefault(tuple(each.dtype for each in row), []).append(i)
+    written = max((recipe(dtypes).written for dtypes in by_type), default=0)
+    lead = -written % len(layouts)
+    crooked = [(c, i) for i, row in enumerate(rows) for c, each in enumerate(row) if not each.follows(row[lead].order)]
+    groups, blocks = [], 0
+    for dtypes, members in by_type.items() if not crooked else ():
+        sweep = recipe(dtypes)
+        chunk, sizes = chunk_for(sweep, dtypes), np.array([rows[i][0].size for i in members])
+        counts = -(-sizes // chunk.size)
+        aligned = [all(each.phase % (chunk.width * each.dtype.itemsize) == 0 for each in rows[i]) for i in members]
+        heads = np.column_stack([sizes, counts.cumsum() - counts, members, aligned])
+        row_of_block = _constant(np.repeat(np.arange(len(members), dtype=np.uint32), counts))
+        launch = kernel(sweep, dtypes).configure(row_of_block.size, THREADS, blocks)
+        groups.append(_Group(launch, members, heads, row_of_block))
+        blocks += row_of_block.size
+    return _Shapes(groups, blocks, lead, written > 0, crooked)
+
+
+class _Tables(NamedTuple):
+    shapes: _Shapes
+    tables: list[Array]
+    staged: list[tuple[int, int]]
+    """The arrays that have to be copied first. If there are any, there are no tables."""
+
+
+@lru_cache(maxsize=_MOST_TABLES)
+def _tables(
+    recipe: Recipe, device: Device, layouts: tuple[tuple[Layout, ...], ...], addresses: tuple[tuple[int, ...], ...]
+) -> _Tables:
+    shapes, count = _shapes(recipe, device, layouts), len(layouts[0])
+    staged = set(shapes.crooked)
+    if shapes.writes:
+        arrays = unowned(sum(addresses, ()), sum(layouts, ()))
+        for i, j in overlapping(arrays):
+            first, second = divmod(i, count), divmod(j, count)
+            in_place = first[1] == second[1] and same_elements(arrays[i], arrays[j])
+            if first[0] < shapes.lead <= second[0] and not in_place:
+                staged.add(first)
+    if staged:
+        return _Tables(shapes, [], sorted(staged))
+    by_row = np.array(addresses, np.int64).T
+    return _Tables(shapes, [_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups], [])
+
+
+def _find(call: Call, recipe: Recipe, columns: Sequence[Column]) -> _Tables:
+    layouts, addresses = tuple([each.layouts for each in columns]), tuple([each.addresses for each in columns])
+    return _tables(recipe, call.stream.device, layouts, addresses)
+
+
+class Planned:
+    """A sweep that is ready to `run`, over columns of equal lengths and shapes.
+
+    The arrays that it writes must be separate. They may overlap those that it only reads.
+    """
+
+    def __init__(self, call: Call, recipe: Recipe, columns: Sequence[Column]) -> None:
+        self._copied_back: list[tuple[Array, Array]] = []
+        plan = _find(call, recipe, columns)
+        if plan.staged:
+            lists, lead = [list(each.arrays) for each in columns], plan.shapes.lead
+            for c, i in plan.staged:
+                original = lists[c][i]
+                lists[c][i] = packed(original, dense_like(columns[lead].layouts[i], original.dtype))
+                if plan.shapes.writes and c >= lead:
+                    self._copied_back.append((original, lists[c][i]))
+            columns = [Column(arrays) for arrays in lists]
+            plan = _find(call, recipe, columns)
+        self._plan, self._columns, self.blocks = plan, columns, plan.shapes.blocks
+        for group, table in zip(plan.shapes.groups, plan.tables, strict=True):
+            call.use("its table", table.owner, False)
+            call.use("its table", group.row_of_block.owner, False)
+
+    def run(self, *words: int) -> None:
+        for group, table in zip(self._plan.shapes.groups, self._plan.tables, strict=True):
+            group.launch(table.address, group.row_of_block.address, *words)
+        for original, copy in self._copied_back:
+            copy_into(original, copy)

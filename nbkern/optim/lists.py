@@ -1,0 +1,188 @@
+"""Casts, checks and norms of whole lists of arrays."""
+
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from numba import cuda
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import BOOL, FLOAT32, FLOAT64, as_dtype, computed_as, is_float
+from nbkern.elementwise.factor import Factor, factor_reader
+from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.convert import decoder, encoder
+from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.numbers import library
+from nbkern.intrinsics.scalar import as_plain
+from nbkern.intrinsics.shuffle import WARP
+from nbkern.intrinsics.unroll import pairwise, repeat
+from nbkern.memory.allocation import clear
+from nbkern.memory.array import Array, allocate, packed
+from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.optim.engine.columns import (
+    Column,
+    arrays_like,
+    input_column,
+    listed,
+    require_floats,
+    require_separate,
+    require_shapes,
+    unowned,
+)
+from nbkern.optim.engine.kernel import THREADS, Sweep
+from nbkern.optim.engine.plan import Planned, Recipe
+from nbkern.reduce.engine.fold import Fold, merging
+from nbkern.reduce.engine.plan import run
+from nbkern.reduce.engine.ports import Port, writer
+from nbkern.reduce.engine.team import converger
+from nbkern.reduce.moments import squares
+
+_always = device(lambda words, index: (True, words))
+_either = pairwise(device(lambda a, b: a | b))
+
+
+def _flagging(sweep: Sweep, flag: np.dtype, value_of: Function, held: np.dtype) -> Sweep:
+    """It also sets the flag at its first word if any `value_of(element, outputs)` is not finite."""
+    write, infinity, one = writer(Port(flag), 1, FLOAT32), held.type(np.inf), (np.float32(1),)
+    wrong = repeat(device(lambda element, outputs: element[0] & (not abs(value_of(element, outputs)) < infinity)), 2)
+    return replace(
+        sweep,
+        gather=device(lambda elements, outputs: _either(wrong(elements, outputs))),
+        conclude=device(lambda found, settings, block: write((settings[1][0], 0, 0), one, 0, found)),
+    )
+
+
+_nothing = device(lambda element, settings: ())
+
+
+@cache
+def _checking(dtypes: tuple[np.dtype, ...]) -> Sweep:
+    value_of = device(lambda element, outputs: element[2])
+    return _flagging(Sweep(1, 0, 1, _always, _nothing), BOOL, value_of, computed_as(dtypes[0]))
+
+
+@cache
+def _casting(flag: np.dtype | None, held: np.dtype) -> Recipe:
+    @cache
+    def recipe(dtypes: tuple[np.dtype, ...]) -> Sweep:
+        target = dtypes[1]
+        factor, convert = factor_reader(held), as_plain(held)
+        encode, decode = encoder(target, held), decoder(target)
+        rounded = device(lambda element, outputs: decode(encode(outputs[0])))
+        prepare = device(lambda words, index: (True, words, factor(words[1:])))
+        sweep = Sweep(
+            1, 1, 3, prepare, device(lambda element, settings: (convert(element[2]) * settings[2],)), held=held
+        )
+        return sweep if flag is None else _flagging(sweep, flag, rounded, computed_as(target))
+
+    return recipe
+
+
+@cache
+def _root_of_squares(held: np.dtype) -> Fold:
+    sqrt = library("sqrt", held)
+    return replace(squares(held, False), finish=device(lambda state, line, settings: (state[0] * sqrt(state[1]),)))
+
+
+@cache
+def _squaring(held: np.dtype) -> Recipe:
+    """Each block writes its state to the arrays at its two words."""
+    fold, write, size = _root_of_squares(held), repeat(writer(Port(held), 1, held), 2), held.itemsize
+    gather, converge, least = fold.gather, converger(fold, 1, WARP, False), fold.identity[:1]
+    convert = as_plain(held)
+    widened = repeat(device(lambda element: (element[0], element[1], convert(element[2]))))
+
+    @device
+    def conclude(own: Any, settings: Any, block: Any) -> None:
+        state = converge((own,), u32(1), u32(THREADS))[0]
+        places = (settings[1][0], size, 0), (settings[1][1], size, 0)
+        write(places, ((state[0],), (state[1],)), block, cuda.threadIdx.x == 0)
+
+    of_thread = device(lambda elements, outputs: gather(widened(elements), (), least))
+    sweep = Sweep(1, 0, 2, _always, _nothing, of_thread, conclude)
+    return lambda dtypes: sweep
+
+
+@lru_cache(maxsize=128)
+def _held(operation: str, layouts: tuple[Layout, ...]) -> np.dtype:
+    require_floats(operation, "arrays", layouts)
+    return FLOAT64 if any(each.dtype == FLOAT64 for each in layouts) else FLOAT32
+
+
+def _begin(operation: str, arrays: Any) -> tuple[Call, Column, np.dtype]:
+    """The call, its arrays, and the type that they are computed in."""
+    call = Call(operation)
+    column = input_column(call, "arrays", arrays)
+    call.on_host = bool(call.on_host)
+    return call, column, _held(operation, column.layouts)
+
+
+def any_nonfinite(arrays: Any, *, out: Any = None) -> Any:
+    """Whether any of the arrays has a NaN or an infinity, as a bool with no axes."""
+    call, column, _ = _begin("any_nonfinite", arrays)
+    found = call.checked_result(out, dense_layout((), BOOL))  # no array of floats can be this one
+    planned = Planned(call, _checking, [column])
+    planned.run(clear(found).address)
+    return call.finish()[0]
+
+
+def global_norm(arrays: Any, *, out: Any = None) -> Any:
+    """The square root of the sum of the squares of all the arrays' elements: float32, unless one is float64."""
+    call, column, held = _begin("global_norm", arrays)
+    norm = call.checked_result(out, dense_layout((), held))  # it is written after all has been read
+    planned = Planned(call, _squaring(held), [column])
+    states = [allocate(dense_layout((planned.blocks,), held), call.stream) for _ in range(2)]
+    planned.run(*[each.address for each in states])
+    run(call, merging(_root_of_squares(held)), (0,), (*states, norm))
+    return call.finish()[0]
+
+
+@lru_cache(maxsize=128)
+def _check_targets(addresses: tuple[int, ...], layouts: tuple[Layout, ...]) -> None:
+    require_separate("cast_many", [f"out[{i}]" for i in range(len(layouts))], unowned(addresses, layouts))
+
+
+def _cast_results(call: Call, column: Column, dtype: np.dtype, out: Any) -> Column:
+    if out is None:
+        results = arrays_like(column, dtype)
+        for result in results:
+            call.deliver(result, None, None)
+        return Column(results)
+    outs = listed("cast_many", "out", out)
+    if len(outs) != len(column.arrays):
+        require_shapes("cast_many", "out", outs, "arrays", column.layouts)
+    results = []
+    for i, (given, source) in enumerate(zip(outs, column.layouts, strict=True)):
+        results.append(call.checked_result(given, dense_like(source, dtype), name=f"out[{i}]"))
+    targets = Column(results)
+    _check_targets(targets.addresses, targets.layouts)
+    return targets
+
+
+def _flag(call: Call, found_inf: Any) -> Array:
+    target = call.target(found_inf, "found_inf")
+    assert target is not None
+    if target.size != 1:
+        raise ValueError(f"cast_many: found_inf has shape {target.shape}; it takes an array of one element")
+    return call.result(found_inf, target, dense_layout(target.shape, as_dtype("found_inf", target.dtype)), keep=True)
+
+
+def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, found_inf: Any = None) -> list[Any]:
+    """A list of each array times `scale`, rounded once to the float type `dtype`.
+
+    If a result is NaN or infinite, the one element of `found_inf` is set to 1. Otherwise it is left as it was.
+    """
+    call, column, held = _begin("cast_many", arrays)
+    dtype = as_dtype("cast_many: dtype", dtype)
+    if not is_float(dtype):
+        raise TypeError(f"cast_many: dtype is {dtype}; it takes a float type")
+    held, scale = FLOAT64 if dtype == FLOAT64 else held, call.factor("scale", scale)
+    results = _cast_results(call, column, dtype, out)
+    flag = None if found_inf is None else _flag(call, found_inf)
+    if isinstance(scale, Array) and (out is not None or flag is not None):  # it may be one of those
+        scale = packed(scale)
+    factor = Factor(scale, held)
+    recipe = _casting(None if flag is None else flag.dtype, held)
+    Planned(call, recipe, [column, results]).run(0 if flag is None else flag.address, *factor.words)
+    return call.finish()[: len(results.arrays)]

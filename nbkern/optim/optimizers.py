@@ -1,0 +1,225 @@
+"""SGD, Adam and AdamW."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NoReturn
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import BOOL, FLOAT32, HALVES, INT64
+from nbkern.elementwise.cast import converted
+from nbkern.elementwise.copy import to_device
+from nbkern.elementwise.factor import Factor
+from nbkern.intrinsics.define import Function
+from nbkern.memory.allocation import zeroed
+from nbkern.memory.array import Array, allocate
+from nbkern.memory.export import at_home
+from nbkern.memory.interchange import asarray
+from nbkern.memory.layout import Layout, dense_layout
+from nbkern.optim import rules, state
+from nbkern.optim.engine.columns import (
+    Column,
+    arrays_like,
+    input_column,
+    listed,
+    require_floats,
+    require_separate,
+    require_shapes,
+)
+from nbkern.optim.engine.plan import Planned
+from nbkern.optim.options import checked_option, checked_options
+from nbkern.runtime.context import current
+
+
+def _kept(call: Call, name: str, given: Any, dtypes: Sequence[np.dtype]) -> Column:
+    """Arrays that every step writes."""
+    arrays = []
+    for i, each in enumerate(listed(call.operation, name, given)):
+        target = call.target(() if each is None else each, f"{name}[{i}]")
+        if not isinstance(target, Array):
+            raise TypeError(f"{call.operation}: {name}[{i}] is on the host; it takes device arrays (see to_device)")
+        if target.dtype not in dtypes:
+            takes = ", ".join(map(str, dtypes))
+            raise TypeError(f"{call.operation}: {name}[{i}] has type {target.dtype}; it takes one of {takes}")
+        arrays.append(asarray(each))
+    return Column(arrays)
+
+
+class Optimizer:
+    """What the optimizers share. All that a step depends on is on the device, so it can be recorded in a graph."""
+
+    __slots__ = (
+        "__weakref__", "_begin", "_checked", "_columns", "_memory", "_moments", "_options", "_params", "_recipe",
+        "_settings", "_steps",
+    )  # fmt: skip
+    _name: ClassVar[str]
+
+    def __init__(self, params: Any, copies: Any, **options: Any) -> None:
+        name = self._name
+        self._require_no_recording("making one")
+        call = Call(name)
+        self._params = _kept(call, "params", params, (FLOAT32, *HALVES))
+        count = len(self._params.arrays)
+        if not count:
+            raise ValueError(f"{name}: params is empty; it takes at least one array")
+        copied = [] if copies is None else [_kept(call, "copies", copies, HALVES)]
+        for column in copied:
+            require_shapes(name, "copies", column.layouts, "params", self._params.layouts)
+        written = [*self._params.arrays, *(copied[0].arrays if copied else ())]
+        require_separate(name, [f"{kind}[{i}]" for kind in ("params", "copies") for i in range(count)], written)
+        self._options = checked_options(name, count, options)
+        rule, moments = self._rule(self._options)
+        self._moments = {each: Column(arrays_like(self._params, FLOAT32, zeroed)) for each in moments}
+        self._columns = [self._params, *self._moments.values(), *copied]
+        self._recipe = rules.stepping(rule, len(moments), bool(copied))
+        self._steps = zeroed(dense_layout((), INT64))
+        self._settings = allocate(dense_layout((rules.DECAY + count,), FLOAT32))
+        self._send_options()
+        everything = [self._steps, self._settings, *(x for column in self._columns for x in column.arrays)]
+        self._memory = list(dict.fromkeys(each.owner for each in everything))
+        self._begin = rules.BEGIN_STEP.configure(1, 1)
+        self._checked: tuple[Layout, ...] = ()
+        call.release()
+
+    @staticmethod
+    def _rule(options: dict[str, Any]) -> tuple[Function, tuple[str, ...]]:
+        """The update, and the names of the moments."""
+        raise NotImplementedError
+
+    def _require_no_recording(self, what: str) -> None:
+        if current().stream.recording:
+            raise RuntimeError(f"{self._name}: {what} cannot be recorded in a graph; do it before or between replays")
+
+    def _send_options(self) -> None:
+        options = self._options
+        beta1, beta2 = options.get("betas", (0, 0))
+        log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in (beta1, beta2))
+        settings = rules.Settings(
+            lr=options["lr"], momentum=options.get("momentum", 0), eps=options.get("eps", 0), beta2=beta2,
+            rest_of_beta1=1 - beta1, rest_of_beta2=1 - beta2, log_beta1=log_beta1, log_beta2=log_beta2,
+        )  # fmt: skip
+        to_device(np.array([*settings, *options["weight_decay"]], FLOAT32), out=self._settings)
+
+    @property
+    def lr(self) -> float:
+        """The learning rate. A new one holds for all later steps, those of recorded graphs included."""
+        return self._options["lr"]
+
+    @lr.setter
+    def lr(self, value: float) -> None:
+        lr = checked_option(self._name, "lr", value)
+        with at_home(self._settings.owner):
+            self._require_no_recording("a change of lr")
+            self._settings[rules.LR] = lr
+        self._options["lr"] = lr
+
+    @property
+    def steps(self) -> int:
+        """How many steps have been made and not skipped. It waits for them."""
+        return int(self._steps)
+
+    def step(self, grads: Any, *, grad_scale: Any = 1.0, skip: Any = None) -> None:
+        """Updates the parameters, moments and copies from `grads * grad_scale`, in one pass.
+
+        If the scalar `skip` is true, nothing changes. Both it and `grad_scale` may be on the device.
+        """
+        call = Call(f"{self._name}.step")
+        gradients = input_column(call, "grads", grads)
+        if gradients.layouts != self._checked or not self._checked:
+            require_shapes(call.operation, "grads", gradients.layouts, "params", self._params.layouts)
+            require_floats(call.operation, "grads", gradients.layouts)
+            self._checked = gradients.layouts
+        scale = Factor(call.factor("grad_scale", grad_scale), FLOAT32)
+        skip = False if skip is None else call.factor("skip", skip, "a bool or a device scalar")
+        flag = converted(skip, BOOL) if isinstance(skip, Array) else None
+        if flag is not None or not skip:
+            for memory in self._memory:
+                call.use("a parameter", memory, True)
+            planned, settings = Planned(call, self._recipe, [gradients, *self._columns]), self._settings.address
+            self._begin(settings, self._steps.address, 0 if flag is None else flag.address, *scale.words)
+            planned.run(settings)
+        call.release()
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """The options, the step count and the moments, as a flat dict of NumPy arrays. The parameters are not in it."""
+        self._require_no_recording("state_dict")
+        moments = {name: [x.copy_to_host() for x in column.arrays] for name, column in self._moments.items()}
+        return state.write(self._name, self._params.layouts, state.State(self.steps, self._options, moments))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes all that `state_dict` gave, the options included. If it does not fit, nothing changes."""
+        self._require_no_recording("load_state_dict")
+        steps, options, moments = state.read(state_dict, self._name, self._params.layouts, self._options, self._moments)
+        with at_home(self._settings.owner):
+            for name, column in self._moments.items():
+                for values, moment in zip(moments[name], column.arrays, strict=True):
+                    to_device(values, out=moment)
+            to_device(np.array(steps, INT64), out=self._steps)
+            self._options = options
+            self._send_options()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(f"{self._name}: a copy would not update the same parameters; save its state_dict() instead")
+
+
+class SGD(Optimizer):
+    """`v = momentum * v + g + weight_decay * p`, and then `p -= lr * v`."""
+
+    __slots__ = ()
+    _name = "SGD"
+
+    def __init__(
+        self, params: Any, lr: float, momentum: float = 0, weight_decay: Any = 0, *, copies: Any = None
+    ) -> None:
+        super().__init__(params, copies, lr=lr, momentum=momentum, weight_decay=weight_decay)
+
+    @staticmethod
+    def _rule(options: dict[str, Any]) -> tuple[Function, tuple[str, ...]]:
+        return (rules.sgd_with_momentum, ("momentum_buffer",)) if options["momentum"] else (rules.sgd, ())
+
+
+class Adam(Optimizer):
+    """Adam, with `weight_decay * p` added to the gradient."""
+
+    __slots__ = ()
+    _name = "Adam"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Any = 0,
+        *,
+        copies: Any = None,
+    ) -> None:
+        super().__init__(params, copies, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+
+    @staticmethod
+    def _rule(options: dict[str, Any]) -> tuple[Function, tuple[str, ...]]:
+        return rules.adam, ("exp_avg", "exp_avg_sq")
+
+
+class AdamW(Adam):
+    """Adam, with `lr * weight_decay * p` taken from the parameter itself."""
+
+    __slots__ = ()
+    _name = "AdamW"
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float = 1e-3,
+        betas: Sequence[float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: Any = 1e-2,
+        *,
+        copies: Any = None,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, copies=copies)
+
+    @staticmethod
+    def _rule(options: dict[str, Any]) -> tuple[Function, tuple[str, ...]]:
+        return rules.adamw, Adam._rule(options)[1]

@@ -1,0 +1,1 @@
+"""The reduction engine, and the reductions, norms and losses on it."""

@@ -1,0 +1,168 @@
+"""Cross-entropy against class labels, with its gradient."""
+
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import INT64
+from nbkern.elementwise.factor import Factor, factor_reader
+from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.numbers import library, maximum, quick_inverse, total
+from nbkern.intrinsics.scalar import as_plain
+from nbkern.intrinsics.unroll import repeat
+from nbkern.memory.array import Array, allocate
+from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss_returned
+from nbkern.reduce.engine.fold import Fold, termwise
+from nbkern.reduce.engine.plan import run
+from nbkern.reduce.softmax import exponentials
+from nbkern.reduce.totals import add_states, averaging, summing, without_axes
+
+_NOWHERE = 2**32 - 1
+_as_label = as_plain(INT64)
+
+
+@device
+def _offset_of_label(line: Any) -> Any:
+    offset = _as_label(line[1]) - line[0]
+    return u32(offset if 0 <= offset < _NOWHERE else _NOWHERE)
+
+
+@cache
+def _fold(held: np.dtype, with_gradient: bool) -> Fold:
+    """The state is the other classes' exponentials, and then the label's logit.
+
+    Were the label's term in the sum, a confident prediction's loss and gradient would be lost in rounding it. The
+    settings are the number of classes, the ignored label, each line's weight, and the gradient's scale.
+    """
+    (masked, zero), below, weight, of, merge = exponentials(held)
+    one, nan, greater, factor = held.type(1), held.type(np.nan), maximum(held), factor_reader(held)
+    exp, log1p, inverse = library("exp", held), library("log1p", held), quick_inverse(held)
+    others = repeat(device(lambda element, label: element[2] if element[0] & (element[1] != label) else masked))
+    own = repeat(device(lambda element, label: element[2] if element[0] & (element[1] == label) else zero))
+
+    @device
+    def gather(elements: Any, line: Any, settings: Any) -> Any:
+        label = _offset_of_label(line)
+        return (*of(others(elements, label)), total(own(elements, label)))
+
+    @device
+    def finish(state: Any, line: Any, settings: Any) -> Any:
+        label, top = _as_label(line[1]), greater(state[0], state[2])
+        rest, mine = state[1] * exp(below(state[0], top)), exp(below(state[2], top))
+        loss, scale = (
+            log1p(rest + (mine - one)) - below(state[2], top),
+            settings[2] * settings[3] * inverse(rest + mine),
+        )
+        if label == settings[1]:
+            loss = scale = zero
+        elif not (0 <= label < settings[0] and top > masked):
+            loss = scale = nan
+        if with_gradient:
+            return loss * settings[2], top, scale, zero - rest * scale
+        return (loss * settings[2],)
+
+    @device
+    def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:
+        gradient = weight(element[2], line[2]) * line[3]
+        return line[4] if element[1] == _offset_of_label(line) else gradient
+
+    return Fold(
+        (masked, zero, zero),
+        gather,
+        device(lambda a, b: (*merge(a, b), a[2] + b[2])),
+        finish,
+        emit if with_gradient else None,
+        held,
+        prepare=device(lambda words: (words[0], words[1], factor(words[2:4]), factor(words[4:]))),
+        words=6,
+        labels=1,
+        summary=(held,) * 3 * with_gradient,
+    )
+
+
+@cache
+def _weighing(held: np.dtype) -> Fold:
+    """One over the number of labels that differ from its word."""
+    convert, nothing, one = as_plain(held), (np.int64(0),), held.type(1)
+    term = device(lambda element, line, ignored: (_as_label(_as_label(element[2]) != ignored[0]),))
+    finish = device(lambda state, line, ignored: (one / convert(state[0]),))
+    gather = termwise(term, add_states, nothing)
+    return Fold(nothing, gather, add_states, finish, prepare=device(lambda words: words), words=1)
+
+
+@lru_cache(maxsize=1024)
+def _layouts(operation: str, name: str, logits: Layout, axis: int) -> tuple[Layout, Layout]:
+    """Those of the lines' losses and of one number."""
+    held = held_as(operation, name, logits.dtype)
+    return without_axes(logits, (axis,), held), dense_layout((), held)
+
+
+def against_labels(
+    call: Call, name: str, logits: Array, labels: Array, ignored: int | None, reduction: str, return_grad: bool,
+    grad_scale: Any, out: Any,
+) -> Any:  # fmt: skip
+    """The rest of a call whose logits and labels agree. The classes are axis 1, or the only axis."""
+    check_reduction(call.operation, reduction)
+    axis, everything = min(1, logits.ndim - 1), tuple(range(labels.ndim))
+    lines, number = _layouts(call.operation, name, logits.layout, axis)
+    held = number.dtype
+    scale = Factor(call.factor("grad_scale", grad_scale), held)
+    loss, gradients = loss_results(
+        call, out, lines if reduction == "none" else number, dense_like(logits.layout) if return_grad else None,
+        scale.reads if ignored is None else [labels, *scale.reads], [logits],
+    )  # fmt: skip
+    weight: float | Array = 1 / (labels.size or 1) if reduction == "mean" else 1.0
+    if reduction == "mean" and ignored is not None:
+        weight = allocate(number, call.stream)
+        run(call, _weighing(held), everything, (labels, weight), (ignored,))
+    losses = loss if reduction == "none" else allocate(lines, call.stream)
+    words = logits.shape[axis], -1 if ignored is None else ignored, *Factor(weight, held).words, *scale.words
+    run(call, _fold(held, bool(return_grad)), (axis,), (labels, logits, *gradients, losses), words)
+    if reduction == "mean" and not labels.size:
+        run(call, averaging(held), everything, (losses, loss), (0,))
+    elif reduction != "none":
+        run(call, summing(held), everything, (losses, loss))
+    return loss_returned(call)
+
+
+def cross_entropy(
+    logits: Any,
+    labels: Any,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    return_grad: bool = False,
+    grad_scale: Any = 1.0,
+    out: Any = None,
+) -> Any:
+    """`-log(softmax(logits)[label])`, for logits of shape `(C,)`, `(N, C)` or `(N, C, ...)` and labels without the `C`.
+
+    Labels equal to `ignore_index` count for nothing. With `return_grad` it gives `(loss, grad_scale * gradient)`.
+    """
+    call = Call("cross_entropy")
+    logits, labels = call.input("logits", logits), call.array("labels", labels)
+    if not logits.ndim:
+        raise ValueError("cross_entropy: logits has shape (); it takes (C,), (N, C) or (N, C, ...)")
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"cross_entropy: labels has type {labels.dtype}; it takes integer class indices")
+    axis = min(1, logits.ndim - 1)
+    classes, wanted = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
+    if labels.shape != wanted:
+        raise ValueError(f"cross_entropy: labels has shape {labels.shape}; logits, {logits.shape}, takes {wanted}")
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer):
+        raise TypeError(f"cross_entropy: ignore_index is {ignore_index!r}; it takes an integer")
+    ignored = int(ignore_index)
+    if not -(2**63) <= ignored < 2**63:
+        raise ValueError(f"cross_entropy: ignore_index is {ignored}; it takes a 64-bit integer")
+    if isinstance(labels, np.ndarray):
+        stray = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
+        if stray.size:
+            raise ValueError(
+                f"cross_entropy: labels has {stray[0]}; it takes 0 to {classes - 1}, or ignore_index, {ignored}"
+            )
+        labels = call.input("labels", labels)
+    return against_labels(call, "logits", logits, labels, ignored, reduction, return_grad, grad_scale, out)

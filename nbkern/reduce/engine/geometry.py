@@ -1,0 +1,147 @@
+"""How threads are laid over lines."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.shuffle import WARP
+from nbkern.memory.layout import Shape
+from nbkern.memory.walk.nest import Nest, simplest_nest
+from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.kernel import Variant
+from nbkern.reduce.engine.ports import INDEX, Port
+
+THREADS = 256
+RESIDENT_THREADS = 512
+MOST_THREADS = 512
+BYTES_IN_FLIGHT = 64
+"""For each thread."""
+MOST_ELEMENTS = 32
+MOST_TURNS = 16
+MOST_LINES = 8
+SHORTEST_REQUEST = 32
+"""Bytes that a team reads together: a sector of the cache."""
+RAGGED_PACKS = 4
+
+MOST_TILES = 64
+"""For each thread. It merges them one after another, and a longer run of roundings would show."""
+FEW_TILES = 4
+"""So many take less time than a second launch."""
+BUSY_THREADS = 2048
+"""Fill a multiprocessor."""
+WAVES = 4
+
+
+class Operand(NamedTuple):
+    """An array, as lines. All but `dtype` is in bytes."""
+
+    dtype: np.dtype
+    phase: int
+    """Its address modulo 16."""
+    offset: int
+    """From its address to the start of its first line."""
+    step: int
+    """Along a line."""
+    strides: Shape
+    """Between lines."""
+
+
+class Geometry(NamedTuple):
+    variant: Variant
+    beside: int
+    team: int
+    nest: Nest
+    """Of the lines."""
+
+    @property
+    def tile(self) -> int:
+        """How much of a line its team loads at once."""
+        return self.team * self.variant.turns * (self.variant.width if self.variant.along else 1)
+
+    @property
+    def slots(self) -> int:
+        return self.nest.size // (1 if self.variant.along else self.variant.width)
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _starts(operand: Operand, nest: Nest, i: int, along: bool) -> list[int]:
+    """Every pack of an operand starts at a sum of multiples of these, in elements, or a whole pack further on."""
+    first = operand.phase + operand.offset + nest.offsets[i]
+    others = nest.strides[i] if along else (operand.step, *nest.strides[i][1:])
+    return [each // operand.dtype.itemsize for each in (first, *others)]
+
+
+def _widest(lead: Operand, nest: Nest, i: int, along: bool, length: int) -> tuple[int, bool]:
+    """The width of the packs, and whether lines are ragged."""
+    size = lead.dtype.itemsize
+    if (lead.step if along else nest.strides[i][0]) != size:
+        return 1, False
+    width = PACK_BYTES // size if along else min(PACK_BYTES // size, MOST_LINES)
+    multiples = [*_starts(lead, nest, i, along), length if along else nest.lengths[0]]
+    while any(each % width for each in multiples):
+        if along and length >= RAGGED_PACKS * width * width:
+            return width, True
+        width //= 2
+    return width, False
+
+
+def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence[Operand], processors: int) -> Geometry:
+    """For lines of `length`, of which each team takes `part`."""
+    first = 1 + fold.labels
+    lead = first + fold.inputs + fold.sides if fold.emit else first
+    nest = simplest_nest(shape, [each.strides for each in operands], first)
+    along = nest.size == 1 or (length > 1 and not 0 < nest.strides[first][0] < abs(operands[first].step))
+    # States are few, and their number follows the data's size, so one variant serves them all.
+    width, ragged = (1, False) if fold.of_states else _widest(operands[lead], nest, lead, along, length)
+    sizes = [each.dtype.itemsize for each in operands[first : first + fold.inputs]]
+    most = min(_power_of_two(BYTES_IN_FLIGHT // (width * sum(sizes))), MOST_ELEMENTS // width, MOST_TURNS)
+    packs = max(1, part // width if along else part)
+    if along:
+        beside, fewest = 1, 2 * width if ragged else min(packs, SHORTEST_REQUEST // (width * sizes[0]))
+        threads = RESIDENT_THREADS if fold.summary else THREADS
+    else:
+        beside, fewest, threads = min(WARP, _power_of_two(nest.lengths[0] // width)), 1, THREADS
+    span = beside * max(fewest, -(-packs // most))
+    span = _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
+    streamed = span > threads or fold.of_states
+    if along and streamed and (fold.summary or fold.of_states):
+        threads = MOST_THREADS
+    team = min(span, threads) // beside
+    turns = most if streamed else _power_of_two(-(-packs // team))
+    return Geometry(Variant(along, width, turns, ragged, streamed, threads), beside, team, nest)
+
+
+def part_length(fold: Fold, whole: Geometry, length: int, processors: int) -> int:
+    """How much of a line one team should take."""
+    tiles, threads = -(-length // whole.tile), whole.slots * whole.team
+    # Parts cost a fold with a summary a second read from memory, so it does with fewer threads.
+    enough = processors * (BUSY_THREADS // 4 if fold.summary else BUSY_THREADS * WAVES)
+    if tiles <= FEW_TILES or (tiles <= MOST_TILES and (threads >= enough or fold.of_states)):
+        return length
+    parts = max(-(-processors * BUSY_THREADS * WAVES // threads), -(-tiles // MOST_TILES))
+    return -(-tiles // parts) * whole.tile
+
+
+def ports(fold: Fold, geometry: Geometry, operands: Sequence[Operand]) -> tuple[Port, ...]:
+    (along, width, _, ragged, _, _), nest = geometry.variant, geometry.nest
+    first = 1 + fold.labels
+    results = first + fold.inputs + fold.sides + fold.outputs
+    lead = results - 1 if fold.emit else first
+    led = _starts(operands[lead], nest, lead, along)
+
+    def port(i: int, operand: Operand) -> Port:
+        size, of_elements = operand.dtype.itemsize, first <= i < results
+        unit_step = along and of_elements and operand.step == size
+        if not (unit_step or (not along and nest.strides[i][0] == size)) or width == 1 or operand.dtype == INDEX:
+            return Port(operand.dtype, 1, unit_step)
+        together, starts = min(width, PACK_BYTES // size), _starts(operand, nest, i, along)
+        while any((own - theirs * ragged) % together for own, theirs in zip(starts, led, strict=True)):
+            together //= 2
+        return Port(operand.dtype, together, unit_step, True)
+
+    return tuple(port(*each) for each in enumerate(operands))

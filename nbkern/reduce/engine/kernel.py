@@ -1,0 +1,153 @@
+"""The reduction kernel."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from numba import cuda, types
+
+from nbkern.dtypes import computed_as
+from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.division import DIVISOR, divide
+from nbkern.intrinsics.shuffle import WARP
+from nbkern.intrinsics.unroll import across, flatten, regroup, repeat
+from nbkern.memory.walk.access import locator
+from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.ports import Port, element_reader, reader, tile_reader, writer
+from nbkern.reduce.engine.team import converger
+from nbkern.runtime.kernel import Kernel
+
+
+class Variant(NamedTuple):
+    """All that a kernel is compiled for, besides its fold and its ports."""
+
+    along: bool
+    """Whether packs lie along a line. Otherwise they lie across lines, and a thread has a state for each."""
+    width: int
+    turns: int
+    """How many packs a thread loads at once."""
+    ragged: bool
+    """Whether a line may have elements before its first pack or after its last."""
+    streamed: bool
+    """Whether a line is too long for its team's registers, so that emitting reads it again."""
+    threads: int
+    """At most."""
+
+
+def _gatherer(fold: Fold, along: bool) -> Function:
+    """`gather(tile, lines, settings)` is a state for each line."""
+    gather = repeat(fold.gather, 2)
+    if along:
+        return device(lambda tile, lines, settings: gather((flatten(tile),), lines, settings))
+    return device(lambda tile, lines, settings: gather(regroup(tile), lines, settings))
+
+
+def _emitter(fold: Fold, ports: tuple[Port, ...], width: int, along: bool) -> Function:
+    """`emit(tile, places, lines, settings)` writes a tile's outputs. The last port and place are theirs."""
+    assert fold.emit
+    read, write = element_reader(ports[:-1], width, along), writer(ports[-1], width, fold.emitted)
+    compute, spread = repeat(fold.emit, 3), repeat(device(lambda lane, lines: lines))
+    lanes = tuple(range(width if along else 1))
+
+    @device
+    def emit_pack(pack: Any, places: Any, lines: Any, settings: Any) -> None:
+        valid, offset = pack[0][0], pack[0][1]
+        outputs = compute(pack, read(places[:-1], offset, valid), flatten(spread(lanes, lines)), settings)
+        write(places[-1], outputs, offset, valid)
+
+    return repeat(emit_pack)
+
+
+@lru_cache(maxsize=1024)
+def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> Kernel:
+    """`ports` are those of the origins, and then of the fold's arrays."""
+    along, width, turns, ragged, streamed, threads = variant
+    run, count = (width, 1) if along else (1, width)
+    inputs = 1 + fold.labels
+    sides = inputs + fold.inputs
+    results = sides + fold.sides + fold.outputs
+    arrays, kept = len(ports) - 1, fold.results
+    folds, late, early = bool(fold.identity), bool(fold.summary), bool(fold.emit) and not fold.summary
+    lead = results - 1 if fold.emit else inputs
+    lead_bits, singly = ports[lead].dtype.itemsize.bit_length() - 1, tuple(p._replace(together=1) for p in ports)
+
+    prepare, locate = fold.prepare, locator(rank)
+    place_all = repeat(
+        device(
+            lambda at, own, strides, lengths, slot: (at + own[0] + locate(strides, lengths, slot)[0], own[1], own[2])
+        ),
+        3,
+    )
+    read_lines = across(tuple(reader(port, count) for port in ports[:inputs]))
+    read, read_edge = (
+        tile_reader(ports[inputs:sides], width, along, turns),
+        tile_reader(singly[inputs:sides], 1, True, 1),
+    )
+    gather, merge, nothing = _gatherer(fold, along), repeat(fold.merge, 2), (fold.identity,) * count
+    converge: Any = converger(fold, count, WARP if along else threads, late) if folds else None
+    finish = repeat(fold.finish, 2)
+    write_results = across(tuple(writer(port, count, computed_as(port.dtype)) for port in ports[results:]), 2)
+    summed_up = repeat(device(lambda line, finished: line + finished[kept:]), 2)
+    emit: Any = None
+    emit_edge: Any = None
+    if fold.emit:
+        emit = _emitter(fold, ports[sides:results], width, along)
+        emit_edge = _emitter(fold, singly[sides:results], 1, True)
+
+    @cuda.jit
+    def fold_lines(
+        words: Any, steps: Any, strides: Any, lengths: Any, slots: Any, length: Any, part: Any, beside: Any, team: Any,
+        per_block: Any,
+    ) -> None:  # fmt: skip
+        settings = prepare(words[arrays:])
+        rest, lane = divide(cuda.threadIdx.x, beside)
+        group, member = divide(rest, team)
+        slot = u32(cuda.blockIdx.x * per_block + group * beside[0] + lane)  # a line, or a pack of them
+        active = slot < slots
+        places = place_all((0, *words[:arrays]), steps, strides, lengths, slot)
+        lines = regroup(read_lines(places[:inputs], 0, active))
+        size = u32(min(length - places[0][0], part) if active else 0)
+        head = min(u32(-places[lead][0] >> lead_bits & run - 1), size) if ragged else u32(0)
+        limit = u32(size - (size - head & run - 1)) if ragged else size
+        first, stride = u32(head + member * run), u32(team[0] * run)
+        sources, targets = places[inputs:sides], places[sides:results]
+
+        if ragged:  # the elements outside the packs are fewer than the team
+            edge = read_edge(sources, u32(member if member < head else member - head + limit), stride, size)
+        states, offset = nothing, first
+        if streamed:
+            while offset < limit:
+                tile = read(sources, offset, stride, limit)
+                if folds:
+                    states = merge(states, gather(tile, lines, settings))
+                if early:
+                    emit(tile, targets, lines, settings)
+                offset = u32(offset + stride * turns)
+        else:
+            tile = read(sources, first, stride, limit)
+            if folds:
+                states = gather(tile, lines, settings)
+            if early:
+                emit(tile, targets, lines, settings)
+
+        if folds:
+            if ragged:
+                states = merge(states, gather(edge, lines, settings))
+            finished = finish(converge(states, beside[0], u32(beside[0] * team[0])), lines, settings)
+            write_results(places[results:], regroup(finished)[:kept], 0, active and member == 0)
+            summed = summed_up(lines, finished)
+        if late:
+            if streamed:
+                while offset > first:  # backwards, since the end is the likeliest to be in the cache
+                    offset = u32(offset - stride * turns)
+                    emit(read(sources, offset, stride, limit), targets, summed, settings)
+            else:
+                emit(tile, targets, summed, settings)
+            if ragged:
+                emit_edge(edge, targets, summed, settings)
+        if early and ragged:
+            emit_edge(edge, targets, lines, settings)
+
+    fixed = [types.UniTuple(types.UniTuple(types.int64, n), len(ports)) for n in (3, rank)]
+    fixed += [types.UniTuple(DIVISOR, rank), types.uint32, types.int64, types.int64, DIVISOR, DIVISOR, types.uint32]
+    return Kernel(fold_lines, arrays + fold.words, fixed, threads)

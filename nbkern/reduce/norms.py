@@ -1,0 +1,101 @@
+"""RMS and layer normalization."""
+
+import math
+from dataclasses import replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import float_word
+from nbkern.elementwise.formulas import refuse_fp8
+from nbkern.intrinsics.bits import from_bits
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.numbers import binade, finite, library, maximum, quick_inverse
+from nbkern.intrinsics.scalar import as_plain
+from nbkern.intrinsics.unroll import repeat
+from nbkern.memory.layout import Layout, Shape, dense_like
+from nbkern.reduce.arguments import held_as
+from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.plan import run
+from nbkern.reduce.moments import deviations, squares
+
+
+@cache
+def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
+    """Its settings are the least size, `eps`, the inverse of the length, and the least variance."""
+    unit, bound, convert = binade(held)[1], finite(held), as_plain(held)
+    sqrt, inverse, greater = library("sqrt", held), quick_inverse(held), maximum(held)
+
+    @device
+    def finish(state: Any, line: Any, settings: Any) -> Any:
+        scale = unit(state[0])
+        gain = inverse(sqrt(greater(state[1] * settings[2] + settings[1] * scale * scale, settings[3])))
+        if centred:
+            return scale, gain, state[3], state[4] * gain
+        return scale, gain
+
+    @device
+    def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:
+        value = bound(element[2]) * line[1]
+        value = (value - line[3]) * line[2] - line[4] if centred else value * line[2]
+        if weighted:
+            value *= convert(side[2])
+        if biased:
+            value += convert(side[-1])
+        return value
+
+    return replace(
+        deviations(held) if centred else squares(held, True),
+        finish=finish,
+        emit=emit,
+        emitted=held,
+        prepare=repeat(from_bits(held)),
+        words=4,
+        sides=weighted + biased,
+        results=0,
+        summary=(held,) * (4 if centred else 2),
+    )
+
+
+@lru_cache(maxsize=1024)
+def _analyze(operation: str, x: Layout, weight: Layout | None, bias: Layout | None, eps: float) -> tuple[Fold, Shape]:
+    held = held_as(operation, "x", x.dtype)
+    if not x.shape:
+        raise ValueError(f"{operation}: x has shape (); it takes at least one axis")
+    for name, side in ("weight", weight), ("bias", bias):
+        if side:
+            refuse_fp8(operation, [name], [side.dtype])
+            if side.shape != x.shape[-1:]:
+                raise ValueError(f"{operation}: {name} has shape {side.shape}; x, {x.shape}, takes {x.shape[-1:]}")
+    if not 0 <= eps < math.inf:
+        raise ValueError(f"{operation}: eps is {eps}; it takes a finite number, 0 or more")
+    # In units of a huge size eps may vanish, and a constant line would then be 0 / 0.
+    tiny = float(np.finfo(held).smallest_normal)
+    settings = max(math.sqrt(eps), tiny), eps, 1 / (x.shape[-1] or 1), tiny if eps else 0
+    return _fold(held, operation == "layer_norm", bool(weight), bool(bias)), tuple(map(float_word(held), settings))
+
+
+def _normalize(operation: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Any:
+    call = Call(operation)
+    x = call.input("x", x)
+    weight = None if weight is None else call.input("weight", weight)
+    bias = None if bias is None else call.input("bias", bias)
+    sides = [each for each in (weight, bias) if each is not None]
+    fold, words = _analyze(
+        operation, x.layout, None if weight is None else weight.layout, None if bias is None else bias.layout,
+        call.number("eps", eps),
+    )  # fmt: skip
+    run(call, fold, (x.ndim - 1,), (x, *sides, call.checked_result(out, dense_like(x.layout), sides, (x,))), words)
+    return call.finish()[0]
+
+
+def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
+    return _normalize("rms_norm", x, weight, None, eps, out)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None) -> Any:
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
+    return _normalize("layer_norm", x, weight, bias, eps, out)

@@ -1,0 +1,130 @@
+"""Sums, means and maxima along any axes."""
+
+import math
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import FLOAT64, INT32, INT64, UINT64, computed_as, is_float
+from nbkern.elementwise.formulas import refuse_fp8
+from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.numbers import maximum
+from nbkern.intrinsics.scalar import as_plain
+from nbkern.intrinsics.unroll import pairwise, repeat
+from nbkern.memory.layout import Layout, Shape, dense_layout
+from nbkern.memory.views import as_axes, as_axis
+from nbkern.reduce.engine.fold import Fold, termwise
+from nbkern.reduce.engine.plan import run
+
+add_states = device(lambda a, b: (a[0] + b[0],))
+
+
+def _of_values(held: np.dtype, merge: Function, identity: Any, **more: Any) -> Fold:
+    convert, nothing = as_plain(held), (held.type(identity),)
+    term = device(lambda element, line, settings: (convert(element[2]),))
+    return Fold(nothing, termwise(term, merge, nothing), merge, **more)
+
+
+@cache
+def summing(held: np.dtype) -> Fold:
+    return _of_values(held, add_states, 0)
+
+
+@cache
+def averaging(held: np.dtype) -> Fold:
+    """Its word is the number of elements."""
+    convert = as_plain(held)
+    finish = device(lambda state, line, count: (state[0] / convert(count[0]),))
+    return _of_values(held, add_states, 0, finish=finish, prepare=device(lambda words: words), words=1)
+
+
+def _lowest(held: np.dtype) -> Any:
+    return held.type(-np.inf if held.kind == "f" else np.iinfo(held).min)
+
+
+@cache
+def _greatest(held: np.dtype) -> Fold:
+    greater = maximum(held)
+    return _of_values(held, device(lambda a, b: (greater(a[0], b[0]),)), _lowest(held))
+
+
+@cache
+def _place_of_greatest(held: np.dtype) -> Fold:
+    """The state is a value and its place. NaN is the greatest, and of equals the first wins."""
+    convert, lowest, nowhere = as_plain(held), _lowest(held), np.int64(np.iinfo(np.int64).max)
+    beats = device(lambda a, b: not a <= b and b == b)
+    candidates = repeat(device(lambda element: (convert(element[2]) if element[0] else lowest, element[1])))
+    first_best = pairwise(device(lambda a, b: b if beats(b[0], a[0]) else a))
+
+    @device
+    def gather(elements: Any, line: Any, settings: Any) -> Any:
+        value, offset = first_best(candidates(elements))
+        return value, line[0] + offset if elements[0][0] else nowhere
+
+    merge = device(lambda a, b: b if beats(b[0], a[0]) or (b[1] < a[1] and not beats(a[0], b[0])) else a)
+    return Fold((lowest, nowhere), gather, merge, device(lambda state, line, settings: (state[1],)))
+
+
+def _fold(operation: str, dtype: np.dtype) -> tuple[Fold, np.dtype]:
+    """The fold, and the result's type."""
+    refuse_fp8(operation, ["x"], [dtype])
+    held = computed_as(dtype) if is_float(dtype) else UINT64 if dtype.kind == "u" else INT64
+    if operation == "sum":
+        return summing(held), held
+    if operation == "mean":
+        held = held if is_float(dtype) else FLOAT64
+        return averaging(held), held
+    held = INT32 if np.can_cast(dtype, INT32) else held
+    return (_greatest(held), dtype) if operation == "max" else (_place_of_greatest(held), INT64)
+
+
+def without_axes(source: Layout, axes: Shape, dtype: np.dtype, keepdims: bool = False) -> Layout:
+    """The layout of a new array with a value for each line. Its axes keep their order in memory."""
+    kept = [axis for axis in range(len(source.shape)) if keepdims or axis not in axes]
+    shape = tuple(1 if axis in axes else source.shape[axis] for axis in kept)
+    return dense_layout(shape, dtype, tuple(kept.index(axis) for axis in source.order if axis in kept))
+
+
+@lru_cache(maxsize=1024)
+def _analyze(operation: str, x: Layout, axes: Shape, keepdims: bool) -> tuple[Fold, Layout, Shape]:
+    fold, dtype = _fold(operation, x.dtype)
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 0 and operation in ("max", "argmax"):
+        raise ValueError(f"{operation}: x has shape {x.shape}; it takes at least one element along the axes {axes}")
+    return fold, without_axes(x, axes, dtype, keepdims), (count,) * fold.words
+
+
+def _total(operation: str, x: Any, axis: Any, keepdims: Any, out: Any) -> Any:
+    call = Call(operation)
+    x = call.input("x", x)
+    if operation == "argmax" and axis is not None:
+        as_axis("argmax: axis", axis, x.ndim)
+    axes = as_axes(f"{operation}: axis", axis, len(x.layout.shape))
+    fold, layout, words = _analyze(operation, x.layout, axes, bool(keepdims))
+    result = call.checked_result(out, layout, (x,))
+    if operation == "argmax" and len(axes) > 1:  # it counts in C order
+        x, axes, result = x.reshape(-1), (0,), result.reshape(())
+    run(call, fold, axes, (x, result), words)
+    return call.finish()[0]
+
+
+def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
+    """The sum along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and 64-bit for integers."""
+    return _total("sum", x, axis, keepdims, out)
+
+
+def mean(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
+    """The mean along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and float64 for integers."""
+    return _total("mean", x, axis, keepdims, out)
+
+
+def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
+    """The greatest element along an axis, a tuple of axes, or all; NaN if there is one."""
+    return _total("max", x, axis, keepdims, out)
+
+
+def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, out: Any = None) -> Any:
+    """The int64 index of the first NaN or else the first greatest element, along `axis` or in C order."""
+    return _total("argmax", x, axis, keepdims, out)
