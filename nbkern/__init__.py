@@ -19,7 +19,9 @@ from nbkern.reduce.cross_entropy import cross_entropy
 from nbkern.reduce.norms import layer_norm, rms_norm
 from nbkern.reduce.pointwise import mse_grad
 from nbkern.reduce.softmax import softmax
-from nbkern.reduce.totals import argmax, max, mean, sum
+from nbkern.reduce.totals import argmax, mean
+from nbkern.reduce.totals import max as max
+from nbkern.reduce.totals import sum as sum
 from nbkern.runtime.context import DeviceInfo, device_info, is_available
 from nbkern.runtime.graph import Graph
 from nbkern.runtime.scopes import current_stream, device, stream
@@ -28,12 +30,13 @@ from nbkern.vision.focal import sigmoid_focal_loss
 
 _methods.bind()
 
+# Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
     "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "Graph", "NoDeviceError", "OutOfMemoryError",
     "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast", "cast_many", "concatenate",
     "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info", "divide", "empty",
     "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear", "log", "matmul",
-    "max", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad", "rms_norm",
-    "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "sum", "synchronize",
+    "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad", "rms_norm",
+    "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "synchronize",
     "to_device", "to_host", "zeros",
 ]  # fmt: skip

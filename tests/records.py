@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 import nbkern as nk
-from nbkern.dtypes import BY_NAME
+from nbkern.dtypes import BY_NAME, computed_as
 from nbkern.reference import operations as reference
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
@@ -110,6 +110,61 @@ def _floating(dtype):
     return np.exp(np.ones(1, dtype)).dtype
 
 
+def _summed(dtype):
+    return np.sum(np.ones(1, dtype)).dtype if dtype.kind in "iub" else computed_as(dtype)
+
+
+def total(name, **settings):
+    samples = [sample((6, 5, 11), axis=1), sample((90,)), sample(()), sample((3, 4, 5), axis=[0, -1], keepdims=True)]
+    bad = [
+        (ValueError, "axis is 2, which is out of range", sample((3, 4), axis=2)),
+        (ValueError, "each axis at most once", sample((3, 4), axis=[1, -1])),
+        (TypeError, "axis is 1.0", sample((3, 4), axis=1.0)),
+    ]
+    return Record(name, [*samples, sample((6, 16), axis=-1)], bad=bad, positive=name != "max", **settings)
+
+
+def norm(name, *sides):
+    bad = [
+        (ValueError, r"weight has shape \(3,\)", sample((3, 4), (3,))),
+        (ValueError, "eps is -1", sample((3, 4), eps=-1)),
+        (ValueError, "at least one axis", sample(())),
+    ]
+    return Record(name, [sample((6, 11), *sides), sample((2, 3, 16), eps=0.5), sample((40, 7))], bad=bad)
+
+
+def _labelled(function):
+    def call(logits, **keywords):
+        shape = logits.shape[:1] + logits.shape[2:]
+        labels = np.arange(math.prod(shape)).reshape(shape) % logits.shape[1]
+        return function(logits, labels.tolist() or labels, **keywords)
+
+    return call
+
+
+def loss(name, samples, wrap=lambda function: function, **settings):
+    """A record for the loss, and one for its gradient."""
+    ours, exact = wrap(getattr(nk, name)), wrap(getattr(reference, name))
+    asked = {} if name == "mse_grad" else {"return_grad": True}
+
+    def gradient_of(function):
+        return lambda *args, out=None, **keywords: function(
+            *args, **keywords, **asked, grad_scale=3, **({} if out is None else {"out": (None, out)})
+        )[1]
+
+    gradient = Record(name, samples, function=gradient_of(ours), reference=gradient_of(exact), **settings)
+    itself = Record(name, samples, result_type=computed_as, function=ours, reference=exact)
+    return [itself, gradient] if asked else [gradient]
+
+
+def _striped(function):
+    def call(logits, **keywords):
+        targets = np.arange(logits.size).reshape(logits.shape) % 3 == 0
+        return function(logits, targets.tolist() or targets, **keywords)
+
+    return call
+
+
 EXACT = (*FLOATS, *INTEGERS)
 MOVED = ("float32", "bfloat16", "float64", "uint8", "bool", "float8_e4m3fn")
 
@@ -174,6 +229,48 @@ RECORDS = [
         ],
         function=lambda *arrays, **keywords: nk.concatenate(arrays, **keywords),
         reference=lambda *arrays, axis=0: np.concatenate(arrays, axis),
+    ),
+    total("sum", dtypes=(*FLOATS, "int8", "uint64", "bool"), result_type=_summed),
+    total(
+        "mean", dtypes=(*FLOATS, "uint8"), result_type=lambda t: np.dtype(float) if t.kind == "u" else computed_as(t)
+    ),
+    total("max", dtypes=(*FLOATS, "int8", "uint64")),
+    Record(
+        "softmax",
+        [sample((6, 11)), sample((2, 5, 8), axis=1), sample((40, 7))],
+        bad=[(ValueError, "axis is -3", sample((3, 4), axis=-3)), (TypeError, "axis is None", sample((3,), axis=None))],
+    ),
+    norm("rms_norm", (11,)),
+    norm("layer_norm", (11,), (11,)),
+    *loss(
+        "mse_grad",
+        [sample((6, 11), (6, 11)), sample((5, 8), (8,)), sample((9,), 0.5)],
+        bad=[(ValueError, r"target has shape \(3, 1\)", sample((3,), (3, 1)))],
+    ),
+    *loss(
+        "cross_entropy",
+        [sample((6, 5, 11), reduction="none"), sample((9, 16), ignore_index=2), sample((40, 7), reduction="none")],
+        _labelled,
+        bad=[
+            (ValueError, "reduction is 'avg'", sample((3, 4), reduction="avg")),
+            (TypeError, "ignore_index is None", sample((3, 4), ignore_index=None)),
+        ],
+    ),
+    *loss(
+        "contrastive_loss",
+        [sample((6, 11)), sample((8, 8), reduction="mean"), sample((9, 9), reduction="sum"), sample((18, 18))],
+        bad=[(ValueError, r"similarity has shape \(4, 3\)", sample((4, 3)))],
+    ),
+    *loss(
+        "sigmoid_focal_loss",
+        [
+            sample((6, 11)),
+            sample((90,), reduction="mean"),
+            sample((5, 8), gamma=1.5, reduction="sum"),
+            sample((70,), gamma=0, alpha=-1),
+        ],
+        _striped,
+        bad=[(ValueError, "alpha is 2", sample((3,), alpha=2)), (ValueError, "gamma is -1", sample((3,), gamma=-1))],
     ),
     products(
         "matmul", lambda shape: shape, sample((2, 1, 4, 3), (3, 3, 5)), sample((7,), (7,)), sample((4,), (2, 4, 3))

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import nbkern as nk
-from nbkern.dtypes import unsigned
+from nbkern.dtypes import BY_NAME, unsigned
 
 ROOT = Path(__file__).parents[1]
 GUARD = 0xA5
@@ -62,6 +62,10 @@ class Placed:
 def bits(array):
     array = np.asarray(array)
     return array.view(unsigned(array.itemsize))
+
+
+def noise(shape, dtype="float32", seed=0, mean=0.0, spread=1.0):
+    return np.asarray(np.random.default_rng(seed).normal(mean, spread, shape)).astype(BY_NAME[dtype])
 
 
 def map_arrays(function, args, keywords):

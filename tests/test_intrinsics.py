@@ -5,11 +5,12 @@ import pytest
 from numba import cuda
 
 import nbkern as nk
-from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, INT32, INT64, UINT64
-from nbkern.intrinsics import division, narrow, shuffle
+from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT64
+from nbkern.intrinsics import division, narrow, numbers, shuffle
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.convert import round_to_odd, truncate
 from nbkern.intrinsics.packs import load, store
+from nbkern.intrinsics.unaligned import load_unaligned
 from nbkern.runtime.kernel import Kernel
 
 RANDOM = np.random.default_rng(0)
@@ -56,6 +57,35 @@ def test_conversions_equal_their_twins(function, source, result, oldest):
     np.testing.assert_array_equal(run(function, values, np.dtype(result)), twin(function, values, result))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("function", "second", "source", "result", "oldest"),
+    [
+        *((narrow.cvt_pair(half), np.float32(-1.0625), FLOAT32, "u4", 8.0) for half in HALVES),
+        (numbers.max_nan, np.float32(1), FLOAT32, "f4", 8.0),
+        (numbers.clamp_nan, np.float32(448), FLOAT32, "f4", 8.6),
+        *(
+            (make(dtype), dtype.type(3), dtype, dtype, 7.5)
+            for make in (numbers.fmin, numbers.fmax, numbers.rounded_product)
+            for dtype in (FLOAT32, FLOAT64)
+        ),
+    ],
+)
+def test_binary_instructions_equal_their_twins(function, second, source, result, oldest):
+    if float("{}.{}".format(*nk.device_info().compute_capability)) < oldest:
+        pytest.skip("this GPU lacks the instruction")
+    values = FLOATS.astype(source)
+    got = run(cuda.jit(device=True)(lambda x: function(x, second)), values, np.dtype(result))
+    np.testing.assert_array_equal(got, np.array([function.twin(each, second) for each in values], result))
+
+
+def test_unaligned_packs():
+    values = nk.to_device(np.arange(48, dtype="u2"))
+    ends = cuda.jit(device=True)(lambda at: load_unaligned(at, True)[0] + 100 * load_unaligned(at, True)[7])
+    starts = np.arange(4, 36)
+    np.testing.assert_array_equal(run(ends, values.address + 2 * starts, INT64), starts + 100 * (starts + 7))
+
+
 def test_float16_decoding():
     patterns = RANDOM.integers(0, 2**16, 256).astype("u2")
     np.testing.assert_array_equal(run(narrow.decode_float16, patterns, FLOAT32), patterns.view("f2").astype("f4"))
@@ -66,7 +96,10 @@ def test_round_to_odd():
     np.testing.assert_array_equal(got, [1, 1 + 2**-23, -1 - 2**-23, 1 + 2**-23, np.finfo("f4").max, 2.0**-149])
 
 
-@pytest.mark.parametrize(("function", "exact"), [(division.reciprocal, np.reciprocal), (division.exp2, np.exp2)])
+@pytest.mark.parametrize(
+    ("function", "exact"), [(division.reciprocal, np.reciprocal), (division.exp2, np.exp2), (division.root, np.sqrt)]
+)
+@np.errstate(invalid="ignore")
 def test_approximations_are_within_two_units(function, exact):
     values = np.append(RANDOM.uniform(-100, 100, 200), [0, np.inf, -np.inf, np.nan, 1e-40, -140, 3e38]).astype("f4")
     got = run(function, values, FLOAT32)

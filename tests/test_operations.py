@@ -179,11 +179,11 @@ def test_bad_out(record):
         (ValueError, "has shape", wrong_shape.array),
         (TypeError, "has type float16", wrong_type.array),
         (ValueError, "is read-only", frozen),
-        (ValueError, "overlaps itself", nk.zeros(want.shape).restrided(want.shape, (4,) * want.ndim)),
+        (ValueError, "overlaps itself", nk.zeros(want.shape).restrided(want.shape, (4 * (want.ndim > 1),) * want.ndim)),
         (ValueError, "overlaps itself", np.lib.stride_tricks.as_strided(frozen.copy(), strides=(0,) * want.ndim)),
         (TypeError, "is a list", frozen.tolist()),
     ]:
-        with pytest.raises(exception, match=f"{record.name}: out {words}"):
+        with pytest.raises(exception, match=rf"{record.name}: out(\[1\])? {words}"):
             call(record, arguments, out=out)
     wrong_shape.assert_untouched()
     wrong_type.assert_untouched()

@@ -95,6 +95,19 @@ def test_graphs_and_host_calls_on_the_portable_path():
     )
 
 
+@pytest.mark.gpu
+@pytest.mark.spawns
+@pytest.mark.parametrize("name", ["norms", "losses", "optimizers"])
+def test_training_on_the_portable_path(name):
+    chosen = "not huge and not torch and not spawns"
+    run_python("-m", "pytest", "-q", ROOT / f"tests/test_{name}.py", "-k", chosen, NBKERN_ARCHITECTURE=75)
+
+
+@pytest.mark.spawns
+def test_a_first_formula_that_has_only_operators(tmp_path):
+    run_python(code="import nbkern as nk; assert nk.fuse(lambda x: x % 3)([7]) == 1", NBKERN_CACHE_DIR=tmp_path)
+
+
 def test_an_unwritable_cache_is_no_error(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("NBKERN_CACHE_DIR", str(tmp_path / "file" / "cache"))

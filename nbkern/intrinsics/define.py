@@ -106,7 +106,7 @@ def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
         prototype = ir.FunctionType(context.get_value_type(result), [value.type for value in values])
-        return builder.call(ir.InlineAsm(prototype, template, constraints), values)
+        return builder.call(ir.InlineAsm(prototype, template, constraints), values, attrs=("readnone", "nounwind"))
 
     return typed(result, parameters, emit, twin)
 

@@ -12,7 +12,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.architecture import architecture
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx, typed
-from nbkern.intrinsics.division import exp2, reciprocal
+from nbkern.intrinsics.division import exp2, reciprocal, root
 from nbkern.intrinsics.scalar import as_plain, call_plain
 from nbkern.intrinsics.unroll import pairwise
 
@@ -45,6 +45,12 @@ def fmin(dtype: np.dtype) -> Primitive:
 @cache
 def fmax(dtype: np.dtype) -> Primitive:
     return _instruction("max", dtype, np.fmax)
+
+
+@cache
+def rounded_product(dtype: np.dtype) -> Primitive:
+    """It is never fused with an addition, so every use sees the same bits."""
+    return _instruction("mul.rn", dtype, np.multiply)
 
 
 def _clamped(x: Any, limit: Any) -> Any:
@@ -83,6 +89,11 @@ def quick_exp(dtype: np.dtype) -> Function:
 @cache
 def quick_inverse(dtype: np.dtype) -> Function:
     return reciprocal if dtype == FLOAT32 else device(lambda x: 1 / x)
+
+
+@cache
+def quick_sqrt(dtype: np.dtype) -> Function:
+    return root if dtype == FLOAT32 else library("sqrt", dtype)
 
 
 @cache

@@ -32,14 +32,23 @@ def _check_alignment(address: int, size: int) -> None:
         raise RuntimeError(f"misaligned {size}-byte access at {address:#x}")
 
 
-def _guarded(builder: ir.IRBuilder, vector: ir.VectorType, address: Any, condition: Any, stored: Any = None) -> Any:
+def _guarded(
+    builder: ir.IRBuilder,
+    vector: ir.VectorType,
+    address: Any,
+    condition: Any,
+    stored: Any = None,
+    fill: int | None = None,
+    last: bool = False,
+) -> Any:
     """One predicated instruction. Around a branch, NVVM would compute each address anew inside it."""
     count, bits = vector.count, vector.element.width
     register, letter = (vector.element, "rl"[bits // 64]) if bits >= 32 else (ir.IntType(16), "h")
-    form, names = f"global{f'.v{count}' * (count > 1)}.b{bits}", ", ".join(f"${i}" for i in range(count))
+    form, names = f"global{'.cs' * last}{f'.v{count}' * (count > 1)}.b{bits}", ", ".join(f"${i}" for i in range(count))
     operands = f"{{{names}}}", f"[${count}]"
     access = f"st.{form} {operands[1]}, {operands[0]}" if stored else f"ld.{form} {operands[0]}, {operands[1]}"
-    text = f"{{.reg .pred go; setp.ne.b32 go, ${count + 1}, 0; @go {access};}}"
+    filling = "" if fill is None else "".join(f"mov.b{register.width} ${i}, {fill}; " for i in range(count))
+    text = f"{{.reg .pred go; setp.ne.b32 go, ${count + 1}, 0; {filling}@go {access};}}"
     constraints = ",".join([letter if stored else "=" + letter] * count + ["l", "r", "~{memory}"])
     places = [ir.IntType(32)(i) for i in range(count)]
     given = [builder.zext(builder.extract_element(stored, i), register) for i in places] if stored else []
@@ -54,17 +63,19 @@ def _guarded(builder: ir.IRBuilder, vector: ir.VectorType, address: Any, conditi
 
 
 @cache
-def load(itemsize: int, count: int, guarded: bool = False) -> Function:
+def load(itemsize: int, count: int, guarded: bool = False, fill: int | None = None, last: bool = False) -> Function:
     """`load(2, 8)(address)` reads eight 16-bit elements in one access, which must be aligned to its size.
 
-    A guarded one also takes a condition. Where that is false it reads nothing, and its result is arbitrary.
+    A guarded one also takes a condition. Where that is false it reads nothing, and each element is the bits
+    `fill`, or else arbitrary. `last` tells the cache that nothing will read it again soon.
     """
     result, layout = types.UniTuple(bits_type(itemsize), count), f"{count}{_CODES[itemsize]}"
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
         vector, per_word = _words(itemsize, count)
         if guarded:
-            words = _guarded(builder, vector, *values)
+            word = None if fill is None else sum(fill << 8 * itemsize * i for i in range(per_word))
+            words = _guarded(builder, vector, values[0], values[1], fill=word, last=last)
         else:
             words = builder.load(builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
         elements = []
@@ -76,7 +87,7 @@ def load(itemsize: int, count: int, guarded: bool = False) -> Function:
 
     def twin(address: int, condition: bool = True) -> tuple[int, ...]:
         if not condition:
-            return (_ARBITRARY,) * count
+            return (_ARBITRARY if fill is None else fill,) * count
         _check_alignment(address, itemsize * count)
         return struct.unpack(layout, ctypes.string_at(int(address), itemsize * count))
 
@@ -84,7 +95,7 @@ def load(itemsize: int, count: int, guarded: bool = False) -> Function:
 
 
 @cache
-def store(itemsize: int, count: int, guarded: bool = False) -> Function:
+def store(itemsize: int, count: int, guarded: bool = False, last: bool = False) -> Function:
     """`store(2, 8)(address, pack)` is the reverse of `load`."""
     pack_type, layout = types.UniTuple(bits_type(itemsize), count), f"{count}{_CODES[itemsize]}"
 
@@ -98,7 +109,7 @@ def store(itemsize: int, count: int, guarded: bool = False) -> Function:
                 word = builder.or_(word, builder.shl(element, word.type(i * 8 * itemsize)))
             words = builder.insert_element(words, word, ir.IntType(32)(w))
         if guarded:
-            _guarded(builder, vector, values[0], values[2], words)
+            _guarded(builder, vector, values[0], values[2], words, last=last)
         else:
             builder.store(words, builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
 

@@ -11,7 +11,8 @@ from nbkern.intrinsics.unroll import repeat
 
 WARP = 32
 _EVERY_LANE = 0xFFFFFFFF
-_PATIENCE_SECONDS = 60
+PATIENCE_SECONDS = 60
+"""How long a simulated thread waits for the others."""
 
 SOURCE_LANE: dict[str, Callable[[int, int], int]] = {
     "xor": lambda lane, mask: lane ^ mask,
@@ -24,12 +25,12 @@ def _twin(mode: str) -> Function:
     def shuffle(value: Any, operand: int) -> Any:
         thread: Any = threading.current_thread()
         warp, lane = divmod(thread.thread_id, WARP)
-        values, barrier = vars(thread._manager).setdefault(f"warp{warp}", ([None] * WARP, threading.Barrier(WARP)))
-        values[lane] = value
-        barrier.wait(_PATIENCE_SECONDS)
-        received = values[SOURCE_LANE[mode](lane, operand)]
-        barrier.wait(_PATIENCE_SECONDS)  # nobody overwrites a value that is still to be read
-        return received
+        block, turn = vars(thread._manager), vars(thread).get("shuffles", 0)
+        barrier = block.get(f"warp {warp}") or block.setdefault(f"warp {warp}", threading.Barrier(WARP))
+        values = block.setdefault(f"warp {warp}, turn {turn}", [None] * WARP)
+        values[lane], thread.shuffles = value, turn + 1
+        barrier.wait(PATIENCE_SECONDS)
+        return values[SOURCE_LANE[mode](lane, operand)]
 
     return shuffle
 

@@ -1,7 +1,7 @@
 """Loops that are unrolled at compile time, over tuples, so that every value stays in a register."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 from llvmlite import ir
@@ -69,21 +69,28 @@ def _as_tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     return combine(_as_tree(combine, items[:half]), _as_tree(combine, items[half:])) if half else items[0]
 
 
-@lru_cache(maxsize=1024)
-def pairwise(function: Function) -> Function:
-    """`pairwise(f)((a, b, c, d))` is `f(f(a, b), f(c, d))`, for a function that keeps the type."""
-
+def _reducing(function: Function, schedule: Callable[..., Any]) -> Function:
     def resolve(typingctx: Any, items: Any) -> tuple[Any, Emit]:
         result, combine = _call(typingctx, function, (items[0], items[0]))
         assert result == items[0], (result, items[0])
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
             leaves = [builder.extract_value(values[0], i) for i in range(len(items))]
-            return _as_tree(lambda *pair: combine(context, builder, pair), leaves)
+            return schedule(lambda *pair: combine(context, builder, pair), leaves)
 
         return result, emit
 
-    return primitive(resolve, lambda items: _as_tree(function, items))
+    return primitive(resolve, lambda items: schedule(function, items))
+
+
+def pairwise(function: Function) -> Function:
+    """`pairwise(f)((a, b, c, d))` is `f(f(a, b), f(c, d))`, for a function that keeps the type."""
+    return _reducing(function, _as_tree)
+
+
+def in_turn(function: Function) -> Function:
+    """`in_turn(f)((a, b, c))` is `f(f(a, b), c)`."""
+    return _reducing(function, reduce)
 
 
 def _rearranging(arrange: Callable[[Sequence[Sequence[Any]]], tuple[Any, ...]]) -> Function:

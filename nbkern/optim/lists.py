@@ -22,13 +22,14 @@ from nbkern.memory.array import Array, allocate, packed
 from nbkern.memory.layout import Layout, dense_layout, dense_like
 from nbkern.optim.engine.columns import (
     Column,
+    Places,
+    all_ours,
     arrays_like,
     input_column,
     listed,
     require_floats,
     require_separate,
     require_shapes,
-    unowned,
 )
 from nbkern.optim.engine.kernel import THREADS, Sweep
 from nbkern.optim.engine.plan import Planned, Recipe
@@ -45,7 +46,7 @@ _either = pairwise(device(lambda a, b: a | b))
 def _flagging(sweep: Sweep, flag: np.dtype, value_of: Function, held: np.dtype) -> Sweep:
     """It also sets the flag at its first word if any `value_of(element, outputs)` is not finite."""
     write, infinity, one = writer(Port(flag), 1, FLOAT32), held.type(np.inf), (np.float32(1),)
-    wrong = repeat(device(lambda element, outputs: element[0] & (not abs(value_of(element, outputs)) < infinity)), 2)
+    wrong = repeat(device(lambda element, outputs: element[0][0] & (not abs(value_of(element, outputs)) < infinity)), 2)
     return replace(
         sweep,
         gather=device(lambda elements, outputs: _either(wrong(elements, outputs))),
@@ -58,7 +59,7 @@ _nothing = device(lambda element, settings: ())
 
 @cache
 def _checking(dtypes: tuple[np.dtype, ...]) -> Sweep:
-    value_of = device(lambda element, outputs: element[2])
+    value_of = device(lambda element, outputs: element[1])
     return _flagging(Sweep(1, 0, 1, _always, _nothing), BOOL, value_of, computed_as(dtypes[0]))
 
 
@@ -72,7 +73,7 @@ def _casting(flag: np.dtype | None, held: np.dtype) -> Recipe:
         rounded = device(lambda element, outputs: decode(encode(outputs[0])))
         prepare = device(lambda words, index: (True, words, factor(words[1:])))
         sweep = Sweep(
-            1, 1, 3, prepare, device(lambda element, settings: (convert(element[2]) * settings[2],)), held=held
+            1, 1, 3, prepare, device(lambda element, settings: (convert(element[1]) * settings[2],)), held=held
         )
         return sweep if flag is None else _flagging(sweep, flag, rounded, computed_as(target))
 
@@ -90,8 +91,6 @@ def _squaring(held: np.dtype) -> Recipe:
     """Each block writes its state to the arrays at its two words."""
     fold, write, size = _root_of_squares(held), repeat(writer(Port(held), 1, held), 2), held.itemsize
     gather, converge, least = fold.gather, converger(fold, 1, WARP, False), fold.identity[:1]
-    convert = as_plain(held)
-    widened = repeat(device(lambda element: (element[0], element[1], convert(element[2]))))
 
     @device
     def conclude(own: Any, settings: Any, block: Any) -> None:
@@ -99,15 +98,15 @@ def _squaring(held: np.dtype) -> Recipe:
         places = (settings[1][0], size, 0), (settings[1][1], size, 0)
         write(places, ((state[0],), (state[1],)), block, cuda.threadIdx.x == 0)
 
-    of_thread = device(lambda elements, outputs: gather(widened(elements), (), least))
+    of_thread = device(lambda elements, outputs: gather(elements, (), least))
     sweep = Sweep(1, 0, 2, _always, _nothing, of_thread, conclude)
     return lambda dtypes: sweep
 
 
 @lru_cache(maxsize=128)
-def _held(operation: str, layouts: tuple[Layout, ...]) -> np.dtype:
-    require_floats(operation, "arrays", layouts)
-    return FLOAT64 if any(each.dtype == FLOAT64 for each in layouts) else FLOAT32
+def _held(operation: str, arrays: Places) -> np.dtype:
+    require_floats(operation, "arrays", arrays.layouts)
+    return FLOAT64 if any(each.dtype == FLOAT64 for each in arrays.layouts) else FLOAT32
 
 
 def _begin(operation: str, arrays: Any) -> tuple[Call, Column, np.dtype]:
@@ -115,7 +114,7 @@ def _begin(operation: str, arrays: Any) -> tuple[Call, Column, np.dtype]:
     call = Call(operation)
     column = input_column(call, "arrays", arrays)
     call.on_host = bool(call.on_host)
-    return call, column, _held(operation, column.layouts)
+    return call, column, _held(operation, column.places)
 
 
 def any_nonfinite(arrays: Any, *, out: Any = None) -> Any:
@@ -139,25 +138,37 @@ def global_norm(arrays: Any, *, out: Any = None) -> Any:
 
 
 @lru_cache(maxsize=128)
-def _check_targets(addresses: tuple[int, ...], layouts: tuple[Layout, ...]) -> None:
-    require_separate("cast_many", [f"out[{i}]" for i in range(len(layouts))], unowned(addresses, layouts))
+def _fits(sources: Places, targets: Places, dtype: np.dtype) -> bool:
+    """Whether there is nothing to stage or to refuse in writing the targets, apart from what this raises."""
+    require_shapes("cast_many", "out", targets.layouts, "arrays", sources.layouts)
+    require_separate("cast_many", [f"out[{i}]" for i in range(len(targets.layouts))], targets.arrays())
+    return all(each.dense and each.dtype == dtype for each in targets.layouts)
 
 
-def _cast_results(call: Call, column: Column, dtype: np.dtype, out: Any) -> Column:
+def _cast_results(call: Call, column: Column, dtype: np.dtype, out: Any) -> tuple[Column, list[Any] | None]:
+    """The arrays to compute into, and what the user gets, unless that is for `call.finish` to say."""
     if out is None:
         results = arrays_like(column, dtype)
-        for result in results:
+        for result in results if call.on_host else ():
             call.deliver(result, None, None)
-        return Column(results)
+        return Column(results), None if call.on_host else results
     outs = listed("cast_many", "out", out)
+    if all_ours(outs) and not any(each.readonly for each in outs):
+        targets = Column(outs)
+        if _fits(column.places, targets.places, dtype):
+            call.use_all("out", [each.owner for each in outs], True)
+            return targets, list(outs)
     if len(outs) != len(column.arrays):
         require_shapes("cast_many", "out", outs, "arrays", column.layouts)
-    results = []
-    for i, (given, source) in enumerate(zip(outs, column.layouts, strict=True)):
-        results.append(call.checked_result(given, dense_like(source, dtype), name=f"out[{i}]"))
-    targets = Column(results)
-    _check_targets(targets.addresses, targets.layouts)
-    return targets
+    wanted = zip(outs, _like(column.places, dtype), strict=True)
+    targets = Column([call.checked_result(*each, name=f"out[{i}]") for i, each in enumerate(wanted)])
+    _fits(column.places, targets.places, dtype)
+    return targets, None
+
+
+@lru_cache(maxsize=128)
+def _like(sources: Places, dtype: np.dtype) -> list[Layout]:
+    return [dense_like(each, dtype) for each in sources.layouts]
 
 
 def _flag(call: Call, found_inf: Any) -> Array:
@@ -178,11 +189,12 @@ def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, fou
     if not is_float(dtype):
         raise TypeError(f"cast_many: dtype is {dtype}; it takes a float type")
     held, scale = FLOAT64 if dtype == FLOAT64 else held, call.factor("scale", scale)
-    results = _cast_results(call, column, dtype, out)
+    results, returned = _cast_results(call, column, dtype, out)
     flag = None if found_inf is None else _flag(call, found_inf)
     if isinstance(scale, Array) and (out is not None or flag is not None):  # it may be one of those
         scale = packed(scale)
     factor = Factor(scale, held)
     recipe = _casting(None if flag is None else flag.dtype, held)
     Planned(call, recipe, [column, results]).run(0 if flag is None else flag.address, *factor.words)
-    return call.finish()[: len(results.arrays)]
+    finished = call.finish()
+    return finished[: len(results.arrays)] if returned is None else returned

@@ -16,10 +16,11 @@ from nbkern.memory.allocation import zeroed
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.export import at_home
 from nbkern.memory.interchange import asarray
-from nbkern.memory.layout import Layout, dense_layout
+from nbkern.memory.layout import dense_layout
 from nbkern.optim import rules, state
 from nbkern.optim.engine.columns import (
     Column,
+    Places,
     arrays_like,
     input_column,
     listed,
@@ -36,7 +37,9 @@ def _kept(call: Call, name: str, given: Any, dtypes: Sequence[np.dtype]) -> Colu
     """Arrays that every step writes."""
     arrays = []
     for i, each in enumerate(listed(call.operation, name, given)):
-        target = call.target(() if each is None else each, f"{name}[{i}]")
+        if each is None:
+            raise TypeError(f"{call.operation}: {name}[{i}] is None; it takes an array")
+        target = call.target(each, f"{name}[{i}]")
         if not isinstance(target, Array):
             raise TypeError(f"{call.operation}: {name}[{i}] is on the host; it takes device arrays (see to_device)")
         if target.dtype not in dtypes:
@@ -79,7 +82,7 @@ class Optimizer:
         everything = [self._steps, self._settings, *(x for column in self._columns for x in column.arrays)]
         self._memory = list(dict.fromkeys(each.owner for each in everything))
         self._begin = rules.BEGIN_STEP.configure(1, 1)
-        self._checked: tuple[Layout, ...] = ()
+        self._checked: Places | None = None
         call.release()
 
     @staticmethod
@@ -126,16 +129,15 @@ class Optimizer:
         """
         call = Call(f"{self._name}.step")
         gradients = input_column(call, "grads", grads)
-        if gradients.layouts != self._checked or not self._checked:
+        if gradients.places is not self._checked:
             require_shapes(call.operation, "grads", gradients.layouts, "params", self._params.layouts)
             require_floats(call.operation, "grads", gradients.layouts)
-            self._checked = gradients.layouts
+            self._checked = gradients.places
         scale = Factor(call.factor("grad_scale", grad_scale), FLOAT32)
         skip = False if skip is None else call.factor("skip", skip, "a bool or a device scalar")
         flag = converted(skip, BOOL) if isinstance(skip, Array) else None
         if flag is not None or not skip:
-            for memory in self._memory:
-                call.use("a parameter", memory, True)
+            call.use_all("params", self._memory, True)
             planned, settings = Planned(call, self._recipe, [gradients, *self._columns]), self._settings.address
             self._begin(settings, self._steps.address, 0 if flag is None else flag.address, *scale.words)
             planned.run(settings)

@@ -109,7 +109,7 @@ def stepping(rule: Function, moments: int, with_copies: bool) -> Recipe:
 
     @device
     def compute(element: Any, settings: Any) -> Any:
-        state = rule(_single(element[2] * settings[GRAD_SCALE]), element[3:], settings)
+        state = rule(_single(element[1] * settings[GRAD_SCALE]), element[2:], settings)
         return state + state[:copies]
 
     sweep = Sweep(2 + moments, 1 + moments + copies, 1, _prepare, compute)

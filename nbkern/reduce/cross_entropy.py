@@ -1,5 +1,6 @@
 """Cross-entropy against class labels, with its gradient."""
 
+from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,25 +11,27 @@ from nbkern.dtypes import INT64
 from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import device
-from nbkern.intrinsics.numbers import library, maximum, quick_inverse, total
+from nbkern.intrinsics.numbers import library, maximum, quick_inverse
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.unroll import in_turn, repeat
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.layout import Layout, dense_layout, dense_like
 from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss_returned
-from nbkern.reduce.engine.fold import Fold, termwise
+from nbkern.reduce.engine.fold import Fold, add_states, termwise
 from nbkern.reduce.engine.plan import run
-from nbkern.reduce.softmax import exponentials
-from nbkern.reduce.totals import add_states, averaging, summing, without_axes
+from nbkern.reduce.softmax import below, exponentials, weigher
+from nbkern.reduce.totals import averaging, summing, without_axes
 
 _NOWHERE = 2**32 - 1
 _as_label = as_plain(INT64)
 
 
 @device
-def _offset_of_label(line: Any) -> Any:
-    offset = _as_label(line[1]) - line[0]
-    return u32(offset if 0 <= offset < _NOWHERE else _NOWHERE)
+def _is_label(element: Any, line: Any) -> Any:
+    """All but the last comparison is common to a pack."""
+    (valid, offset, lane), place = element[0], _as_label(line[1]) - line[0]
+    ahead = u32(u32(place if 0 <= place < _NOWHERE else _NOWHERE) - offset)
+    return (ahead if valid else u32(_NOWHERE)) == lane
 
 
 @cache
@@ -38,23 +41,25 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
     Were the label's term in the sum, a confident prediction's loss and gradient would be lost in rounding it. The
     settings are the number of classes, the ignored label, each line's weight, and the gradient's scale.
     """
-    (masked, zero), below, weight, of, merge = exponentials(held)
+    terms, difference, weight = exponentials(held), below(held), weigher(held)
+    (masked, zero), gather_others = terms.identity, terms.gather
     one, nan, greater, factor = held.type(1), held.type(np.nan), maximum(held), factor_reader(held)
     exp, log1p, inverse = library("exp", held), library("log1p", held), quick_inverse(held)
-    others = repeat(device(lambda element, label: element[2] if element[0] & (element[1] != label) else masked))
-    own = repeat(device(lambda element, label: element[2] if element[0] & (element[1] == label) else zero))
+    other = device(lambda element, line: (element[0], masked if _is_label(element, line) else element[1]))
+    others, marked = repeat(other), repeat(device(lambda element, line: (_is_label(element, line), element[1])))
+    last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
-        label = _offset_of_label(line)
-        return (*of(others(elements, label)), total(own(elements, label)))
+        own = last_marked(((False, zero), *marked(elements, line)))[1]
+        return (*gather_others(others(elements, line), line, settings), own)
 
     @device
     def finish(state: Any, line: Any, settings: Any) -> Any:
         label, top = _as_label(line[1]), greater(state[0], state[2])
-        rest, mine = state[1] * exp(below(state[0], top)), exp(below(state[2], top))
+        rest, mine = state[1] * exp(difference(state[0], top)), exp(difference(state[2], top))
         loss, scale = (
-            log1p(rest + (mine - one)) - below(state[2], top),
+            log1p(rest + (mine - one)) - difference(state[2], top),
             settings[2] * settings[3] * inverse(rest + mine),
         )
         if label == settings[1]:
@@ -67,16 +72,15 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
 
     @device
     def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:
-        gradient = weight(element[2], line[2]) * line[3]
-        return line[4] if element[1] == _offset_of_label(line) else gradient
+        gradient = weight(other(element, line)[1], line[2]) * line[3]
+        return line[4] if _is_label(element, line) else gradient
 
-    return Fold(
-        (masked, zero, zero),
-        gather,
-        device(lambda a, b: (*merge(a, b), a[2] + b[2])),
-        finish,
-        emit if with_gradient else None,
-        held,
+    return replace(
+        terms,
+        identity=(masked, zero, zero),
+        gather=gather,
+        finish=finish,
+        emit=emit if with_gradient else None,
         prepare=device(lambda words: (words[0], words[1], factor(words[2:4]), factor(words[4:]))),
         words=6,
         labels=1,
@@ -88,10 +92,10 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
 def _weighing(held: np.dtype) -> Fold:
     """One over the number of labels that differ from its word."""
     convert, nothing, one = as_plain(held), (np.int64(0),), held.type(1)
-    term = device(lambda element, line, ignored: (_as_label(_as_label(element[2]) != ignored[0]),))
+    term = device(lambda element, line, ignored: (_as_label(element[0][0] & (_as_label(element[1]) != ignored[0])),))
     finish = device(lambda state, line, ignored: (one / convert(state[0]),))
-    gather = termwise(term, add_states, nothing)
-    return Fold(nothing, gather, add_states, finish, prepare=device(lambda words: words), words=1)
+    gather = termwise(term, add_states)
+    return Fold(nothing, gather, add_states, finish=finish, prepare=device(lambda words: words), words=1)
 
 
 @lru_cache(maxsize=1024)

@@ -1,7 +1,7 @@
 """States for sums of squares that neither overflow nor cancel.
 
-Each begins with a `size`, a power of two near the largest magnitude, and the rest is in units of it. The first setting
-is the least size.
+Each begins with a `size`, a power of two near the largest magnitude, and its sums are in units of that. The first
+setting is the least size.
 """
 
 from functools import cache
@@ -10,10 +10,13 @@ from typing import Any
 import numpy as np
 
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import binade, finite, fmax, quick_inverse, total
+from nbkern.intrinsics.numbers import binade, finite, fmax, quick_inverse, rounded_product, total
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import pairwise, repeat
-from nbkern.reduce.engine.fold import Fold
+from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
+from nbkern.reduce.engine.fold import Basis, Fold, add_states
+
+# In turn, these take one instruction for each element, and no registers for partial sums.
+_add_up, _add_squares = in_turn(device(lambda sum, x: sum + x)), in_turn(device(lambda sum, x: sum + x * x))
 
 
 @cache
@@ -24,72 +27,62 @@ def _sizer(held: np.dtype) -> Function:
 
 
 @cache
-def _common_size(held: np.dtype) -> Function:
-    """The size of two states' merger, and what each has to be multiplied by."""
-    greater, unit = fmax(held), binade(held)[1]
-
-    @device
-    def common(a: Any, b: Any) -> Any:
-        size = greater(a[0], b[0])
-        return size, a[0] * unit(size), b[0] * unit(size)
-
-    return common
-
-
-@cache
 def squares(held: np.dtype, bounded: bool) -> Fold:
     """`(size, sum of squares)`. If `bounded`, infinity counts as the largest finite value."""
-    zero, size_of, common, unit = held.type(0), _sizer(held), _common_size(held), binade(held)[1]
+    size_of, unit, greater = _sizer(held), binade(held)[1], fmax(held)
+    zero = held.type(0)
     convert = finite(held) if bounded else as_plain(held)
-    masked = repeat(device(lambda element: convert(element[2]) if element[0] else zero))
-    squared = repeat(device(lambda x, scale: (x * scale) * (x * scale)))
+    values, scaled = repeat(device(lambda element: convert(element[1]))), repeat(device(lambda x, scale: x * scale))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
-        values = masked(elements)
-        size = size_of(values, settings[0])
-        return size, total(squared(values, unit(size)))
+        size = size_of(values(elements), settings[0])
+        return size, _add_squares((zero, *scaled(values(elements), unit(size))))
 
     @device
-    def merge(a: Any, b: Any) -> Any:
-        size, of_a, of_b = common(a, b)
-        return size, a[1] * of_a * of_a + b[1] * of_b * of_b
+    def rebase(state: Any, basis: Any) -> Any:
+        ratio = state[0] * unit(basis[0])
+        return (state[1] * ratio * ratio,)
 
-    return Fold((np.finfo(held).smallest_normal, zero), gather, merge)
+    basis = Basis(1, device(lambda a, b: (greater(a[0], b[0]),)), rebase)
+    return Fold((np.finfo(held).smallest_normal, zero), gather, add_states, basis)
+
+
+@cache
+def pivoter(held: np.dtype) -> Function:
+    """From a state of `deviations`, or its basis, to the pivot in units of its size."""
+    unit, inverse, greater, product = binade(held)[1], quick_inverse(held), fmax(held), rounded_product(held)
+    tiny = np.finfo(held).smallest_normal
+    return device(lambda basis: product(basis[2] * unit(basis[0]), inverse(greater(basis[1], tiny))))
 
 
 @cache
 def deviations(held: np.dtype) -> Fold:
-    """`(size, sum of squared deviations, count, pivot, drift)`. Infinity counts as the largest finite value.
+    """`(size, weight, weight * pivot, sum of deviations, sum of their squares)`. Infinity is the largest finite value.
 
-    The mean is `pivot + drift`. One float would lose the deviations where it dwarfs them.
+    The deviations are from a pivot near the mean: the mean itself would not fit one float where it dwarfs them. The
+    second setting is the weight of each element in all the sums, a power of two so small that none overflows.
     """
-    zero, one, size_of, common = held.type(0), held.type(1), _sizer(held), _common_size(held)
-    unit, bound, inverse, greater = binade(held)[1], finite(held), quick_inverse(held), fmax(held)
-    padded = repeat(device(lambda element, first: bound(element[2]) if element[0] else first))
-    counted = repeat(device(lambda element: one if element[0] else zero))
-    centred, squared = repeat(device(lambda x, scale, pivot: x * scale - pivot)), repeat(device(lambda x: x * x))
+    zero, one, size_of, pivot_of = held.type(0), held.type(1), _sizer(held), pivoter(held)
+    unit, bound, greater = binade(held)[1], finite(held), fmax(held)
+    values = repeat(device(lambda element: bound(element[1])))
+    counted = repeat(device(lambda element: one if element[0][0] else zero))
+    product = rounded_product(held)
+    centred = repeat(device(lambda x, valid, scale, pivot: x * scale - product(pivot, valid)), 2)
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
-        first = bound(elements[0][2]) if elements[0][0] else zero
-        values, count = padded(elements, first), total(counted(elements))
-        size = size_of(values, settings[0])
-        pivot = first * unit(size)
-        offsets = centred(values, unit(size), pivot)
-        drift = total(offsets) * inverse(greater(count, one))
-        return size, total(squared(offsets)) - drift * drift * count, count, pivot, drift
+        xs, weight = values(elements), total(counted(elements)) * settings[1]
+        basis = size_of(xs, settings[0]), weight, weight * xs[0]
+        offsets = centred(xs, counted(elements), unit(basis[0]), pivot_of(basis))
+        return (*basis, _add_up(offsets) * settings[1], _add_squares((zero, *offsets)) * settings[1])
 
     @device
-    def merge(a: Any, b: Any) -> Any:
-        size, of_a, of_b = common(a, b)
-        count = a[2] + b[2]
-        share = b[2] * inverse(greater(count, one))
-        pivot, drift = (a[3] * of_a, a[4] * of_a) if a[2] > zero else (b[3] * of_b, b[4] * of_b)
-        apart = (b[3] * of_b - pivot) + (b[4] * of_b - drift)
-        drift += apart * share
-        mean = pivot + drift
-        spread = a[1] * of_a * of_a + b[1] * of_b * of_b + apart * apart * a[2] * share
-        return size, spread, count, mean, drift - (mean - pivot)
+    def rebase(state: Any, basis: Any) -> Any:
+        ratio = state[0] * unit(basis[0])
+        shift, drift = pivot_of(state) * ratio - pivot_of(basis), state[3] * ratio
+        moved = drift + state[1] * shift
+        return moved, state[4] * ratio * ratio + shift * (drift + moved)
 
-    return Fold((np.finfo(held).smallest_normal, zero, zero, zero, zero), gather, merge)
+    basis = Basis(3, device(lambda a, b: (greater(a[0], b[0]), a[1] + b[1], a[2] + b[2])), rebase)
+    return Fold((np.finfo(held).smallest_normal, zero, zero, zero, zero), gather, add_states, basis)

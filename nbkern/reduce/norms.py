@@ -12,36 +12,44 @@ from nbkern.dispatch.scalars import float_word
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import from_bits
 from nbkern.intrinsics.define import device
-from nbkern.intrinsics.numbers import binade, finite, library, maximum, quick_inverse
+from nbkern.intrinsics.numbers import binade, finite, maximum, quick_inverse, quick_sqrt
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.layout import Layout, Shape, dense_like
 from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.plan import run
-from nbkern.reduce.moments import deviations, squares
+from nbkern.reduce.moments import deviations, pivoter, squares
 
 
 @cache
 def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
-    """Its settings are the least size, `eps`, the inverse of the length, and the least variance."""
+    """Its settings are the least size, the weight of each element, and `eps`."""
     unit, bound, convert = binade(held)[1], finite(held), as_plain(held)
-    sqrt, inverse, greater = library("sqrt", held), quick_inverse(held), maximum(held)
+    sqrt, inverse, greater = quick_sqrt(held), quick_inverse(held), maximum(held)
+
+    zero, pivot_of = held.type(0), pivoter(held)
 
     @device
     def finish(state: Any, line: Any, settings: Any) -> Any:
-        scale = unit(state[0])
-        gain = inverse(sqrt(greater(state[1] * settings[2] + settings[1] * scale * scale, settings[3])))
+        scale, drift, variance = unit(state[0]), zero, state[1] * settings[1]
         if centred:
-            return scale, gain, state[3], state[4] * gain
+            drift = state[3] * inverse(state[1])
+            drift += (state[3] - drift * state[1]) * inverse(state[1])  # now exact for a constant line
+            variance = greater(state[4] - drift * state[3], zero) * inverse(state[1])
+        gain = inverse(sqrt(variance + settings[2] * scale * scale))
+        if centred:
+            # In units of a huge size eps vanishes, and a constant line would be 0 / 0.
+            gain = zero if variance == zero and state[0] > settings[0] and settings[2] > zero else gain
+            return scale, gain, pivot_of(state), drift * gain
         return scale, gain
 
     @device
     def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:
-        value = bound(element[2]) * line[1]
+        value = bound(element[1]) * line[1]
         value = (value - line[3]) * line[2] - line[4] if centred else value * line[2]
         if weighted:
-            value *= convert(side[2])
+            value *= convert(side[1])
         if biased:
             value += convert(side[-1])
         return value
@@ -52,7 +60,7 @@ def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
         emit=emit,
         emitted=held,
         prepare=repeat(from_bits(held)),
-        words=4,
+        words=3,
         sides=weighted + biased,
         results=0,
         summary=(held,) * (4 if centred else 2),
@@ -71,10 +79,10 @@ def _analyze(operation: str, x: Layout, weight: Layout | None, bias: Layout | No
                 raise ValueError(f"{operation}: {name} has shape {side.shape}; x, {x.shape}, takes {x.shape[-1:]}")
     if not 0 <= eps < math.inf:
         raise ValueError(f"{operation}: eps is {eps}; it takes a finite number, 0 or more")
-    # In units of a huge size eps may vanish, and a constant line would then be 0 / 0.
-    tiny = float(np.finfo(held).smallest_normal)
-    settings = max(math.sqrt(eps), tiny), eps, 1 / (x.shape[-1] or 1), tiny if eps else 0
-    return _fold(held, operation == "layer_norm", bool(weight), bool(bias)), tuple(map(float_word(held), settings))
+    centred, length = operation == "layer_norm", x.shape[-1] or 1
+    each = 0.5 ** (2 * length).bit_length() if centred else 1 / length
+    settings = max(math.sqrt(eps), float(np.finfo(held).smallest_normal)), each, eps
+    return _fold(held, centred, bool(weight), bool(bias)), tuple(map(float_word(held), settings))
 
 
 def _normalize(operation: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,9 +18,16 @@ from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, packed
 from nbkern.memory.layout import broadcasts_to, dense_layout, dense_like
 from nbkern.reduce.arguments import held_as, loss_results, loss_returned
-from nbkern.reduce.engine.fold import Fold, termwise
+from nbkern.reduce.engine.fold import Fold, add_states, termwise
 from nbkern.reduce.engine.plan import run
-from nbkern.reduce.totals import add_states
+
+
+class Terms(NamedTuple):
+    function: Function
+    """`(x, target, parameters)` to an element's loss and its derivative."""
+    held: np.dtype
+    lossless: tuple[float, float]
+    """An `x` and a target whose loss is 0."""
 
 
 def common_type(operation: str, names: tuple[str, str], x: np.dtype, target: np.dtype) -> np.dtype:
@@ -31,33 +38,32 @@ def common_type(operation: str, names: tuple[str, str], x: np.dtype, target: np.
 
 
 @cache
-def _fold(terms: Function, held: np.dtype, parameters: int, with_gradient: bool) -> Fold:
+def _fold(terms: Terms, parameters: int, with_gradient: bool) -> Fold:
     """Its settings are what the sum is divided by, the gradient's scale, and the terms' parameters."""
+    function, held, lossless = terms
     convert, nothing = as_plain(held), (held.type(0),)
     factor, numbers = factor_reader(held), repeat(from_bits(held))
-    both = device(lambda element, settings: terms(convert(element[2]), convert(element[3]), settings[2]))
+    both = device(lambda element, settings: function(convert(element[1]), convert(element[2]), settings[2]))
     emit = device(lambda element, side, line, settings: both(element, settings)[1] * settings[1])
     return Fold(
         nothing,
-        termwise(device(lambda element, line, settings: both(element, settings)[:1]), add_states, nothing),
+        termwise(device(lambda element, line, settings: both(element, settings)[:1]), add_states),
         add_states,
-        device(lambda state, line, settings: (state[0] / settings[0],)),
-        emit if with_gradient else None,
-        held,
+        padding=lossless,
+        finish=device(lambda state, line, settings: (state[0] / settings[0],)),
+        emit=emit if with_gradient else None,
+        emitted=held,
         prepare=device(lambda words: (convert(words[0]), factor(words[1:3]), numbers(words[3:]))),
         words=3 + parameters,
-        inputs=2,
     )
 
 
 def summed_loss(
-    call: Call, terms: Function, held: np.dtype, x: Array, target: Array, parameters: Sequence[float], count: int,
+    call: Call, terms: Terms, x: Array, target: Array, parameters: Sequence[float], count: int,
     return_grad: bool, grad_scale: Any, out: Any,
 ) -> Any:  # fmt: skip
-    """The rest of a call. `terms(x, target, parameters)` is an element's loss and its derivative, in `held`.
-
-    The sum and its gradient are divided by `count`.
-    """
+    """The rest of a call. The sum and its gradient are divided by `count`."""
+    held = terms.held
     scale = Factor(call.factor("grad_scale", grad_scale), held, 1 / (count or 1))
     if target.layout.order != x.layout.order and target.shape == x.shape:  # the copy transposes by tiles
         target = packed(target, dense_like(x.layout, target.dtype))
@@ -65,7 +71,7 @@ def summed_loss(
         call, out, dense_layout((), held), dense_like(x.layout) if return_grad else None, scale.reads, [x, target]
     )
     words = count, *scale.words, *map(float_word(held), parameters)
-    fold = _fold(terms, held, len(parameters), bool(return_grad))
+    fold = _fold(terms, len(parameters), bool(return_grad))
     run(call, fold, tuple(range(x.ndim)), (x, target, *gradients, loss), words)
     return loss_returned(call)
 
@@ -83,4 +89,4 @@ def mse_grad(y: Any, target: Any, *, grad_scale: Any = 1.0, out: Any = None) -> 
     held = common_type("mse_grad", ("y", "target"), y.dtype, target.dtype)
     if target.shape != y.shape and not broadcasts_to(target.shape, y.shape):
         raise ValueError(f"mse_grad: target has shape {target.shape}; it takes one that broadcasts to y's, {y.shape}")
-    return summed_loss(call, _squared_error, held, y, target, (), 1, True, grad_scale, out)
+    return summed_loss(call, Terms(_squared_error, held, (0, 0)), y, target, (), 1, True, grad_scale, out)

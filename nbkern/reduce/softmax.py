@@ -1,7 +1,8 @@
 """Softmax, and the sum of exponentials that it shares with cross-entropy."""
 
+from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -12,55 +13,49 @@ from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.layout import dense_like
 from nbkern.memory.views import as_axis
 from nbkern.reduce.arguments import held_as
-from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.fold import Basis, Fold, add_states
 from nbkern.reduce.engine.plan import run
 
 
-class Exponentials(NamedTuple):
-    """Their state is `(top, sum(exp(x - top)))`, where `top` is the greatest `x`. NaN shows in `top` alone."""
-
-    identity: tuple[Any, Any]
-    below: Function
-    """`x - top`, which is 0 for equal infinities and never NaN."""
-    weight: Function
-    """`exp(below(x, top))`."""
-    of: Function
-    """From a tuple of values to their state."""
-    merge: Function
+@cache
+def below(held: np.dtype) -> Function:
+    """`below(x, top)` is `x - top`, which is 0 for equal infinities and never NaN."""
+    zero, lesser = held.type(0), fmin(held)
+    return device(lambda x, top: lesser(x - top, zero))
 
 
 @cache
-def exponentials(held: np.dtype) -> Exponentials:
-    zero, lesser, greater, exp = held.type(0), fmin(held), maximum(held), quick_exp(held)
-    below = device(lambda x, top: lesser(x - top, zero))
-    weight = device(lambda x, top: exp(below(x, top)))
-    greatest, weights = pairwise(greater), repeat(weight)
+def weigher(held: np.dtype) -> Function:
+    """`exp(below(x, top))`."""
+    exp, difference = quick_exp(held), below(held)
+    return device(lambda x, top: exp(difference(x, top)))
+
+
+@cache
+def exponentials(held: np.dtype) -> Fold:
+    """The state is `(top, sum(exp(x - top)))`, where `top` is the greatest `x`. NaN shows in `top` alone."""
+    greater, weight = maximum(held), weigher(held)
+    greatest, weights, values = pairwise(greater), repeat(weight), repeat(device(lambda element: element[1]))
 
     @device
-    def of(values: Any) -> Any:
-        top = greatest(values)
-        return top, total(weights(values, top))
+    def gather(elements: Any, line: Any, settings: Any) -> Any:
+        top = greatest(values(elements))
+        return top, total(weights(values(elements), top))
 
-    @device
-    def merge(a: Any, b: Any) -> Any:
-        top = greater(a[0], b[0])
-        return top, a[1] * weight(a[0], top) + b[1] * weight(b[0], top)
-
-    return Exponentials((held.type(-np.inf), zero), below, weight, of, merge)
+    agree = device(lambda a, b: (greater(a[0], b[0]),))
+    rebase = device(lambda state, basis: (state[1] * weight(state[0], basis[0]), *state[2:]))
+    return Fold(
+        (held.type(-np.inf), held.type(0)), gather, add_states, Basis(1, agree, rebase), (-np.inf,), emitted=held
+    )
 
 
 @cache
 def _fold(held: np.dtype) -> Fold:
-    identity, _, weight, of, merge = exponentials(held)
-    masked, nan, inverse = identity[0], held.type(np.nan), quick_inverse(held)
-    values = repeat(device(lambda element: element[2] if element[0] else masked))
-    return Fold(
-        identity,
-        device(lambda elements, line, settings: of(values(elements))),
-        merge,
+    masked, nan, inverse, weight = held.type(-np.inf), held.type(np.nan), quick_inverse(held), weigher(held)
+    return replace(
+        exponentials(held),
         finish=device(lambda state, line, settings: (state[0], inverse(state[1]) if state[0] > masked else nan)),
-        emit=device(lambda element, side, line, settings: weight(element[2], line[1]) * line[2]),
-        emitted=held,
+        emit=device(lambda element, side, line, settings: weight(element[1], line[1]) * line[2]),
         results=0,
         summary=(held, held),
     )

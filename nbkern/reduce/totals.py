@@ -9,22 +9,21 @@ import numpy as np
 from nbkern.dispatch.call import Call
 from nbkern.dtypes import FLOAT64, INT32, INT64, UINT64, computed_as, is_float
 from nbkern.elementwise.formulas import refuse_fp8
+from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import maximum
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import pairwise, repeat
+from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
 from nbkern.memory.layout import Layout, Shape, dense_layout
 from nbkern.memory.views import as_axes, as_axis
-from nbkern.reduce.engine.fold import Fold, termwise
+from nbkern.reduce.engine.fold import Fold, add_states, termwise
 from nbkern.reduce.engine.plan import run
 
-add_states = device(lambda a, b: (a[0] + b[0],))
 
-
-def _of_values(held: np.dtype, merge: Function, identity: Any, **more: Any) -> Fold:
-    convert, nothing = as_plain(held), (held.type(identity),)
-    term = device(lambda element, line, settings: (convert(element[2]),))
-    return Fold(nothing, termwise(term, merge, nothing), merge, **more)
+def _of_values(held: np.dtype, combine: Function, identity: Any, **more: Any) -> Fold:
+    convert = as_plain(held)
+    term = device(lambda element, line, settings: (convert(element[1]),))
+    return Fold((held.type(identity),), termwise(term, combine), combine, **more)
 
 
 @cache
@@ -47,7 +46,7 @@ def _lowest(held: np.dtype) -> Any:
 @cache
 def _greatest(held: np.dtype) -> Fold:
     greater = maximum(held)
-    return _of_values(held, device(lambda a, b: (greater(a[0], b[0]),)), _lowest(held))
+    return _of_values(held, device(lambda a, b: (greater(a[0], b[0]),)), _lowest(held), padding=(-np.inf,))
 
 
 @cache
@@ -55,16 +54,20 @@ def _place_of_greatest(held: np.dtype) -> Fold:
     """The state is a value and its place. NaN is the greatest, and of equals the first wins."""
     convert, lowest, nowhere = as_plain(held), _lowest(held), np.int64(np.iinfo(np.int64).max)
     beats = device(lambda a, b: not a <= b and b == b)
-    candidates = repeat(device(lambda element: (convert(element[2]) if element[0] else lowest, element[1])))
-    first_best = pairwise(device(lambda a, b: b if beats(b[0], a[0]) else a))
+    values, greatest = repeat(device(lambda element: convert(element[1]))), pairwise(maximum(held))
+    offsets = repeat(device(lambda element: u32(element[0][1] + element[0][2])))
+    marked = repeat(device(lambda value, offset, top: ((value == top) | (value != value), offset)), 2)
+    last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
-        value, offset = first_best(candidates(elements))
-        return value, line[0] + offset if elements[0][0] else nowhere
+        top = greatest(values(elements))
+        offset = last_marked(marked(values(elements), offsets(elements), top)[::-1])[1]
+        return top, line[0] + offset if elements[0][0][0] else nowhere
 
     merge = device(lambda a, b: b if beats(b[0], a[0]) or (b[1] < a[1] and not beats(a[0], b[0])) else a)
-    return Fold((lowest, nowhere), gather, merge, device(lambda state, line, settings: (state[1],)))
+    finish = device(lambda state, line, settings: (state[1],))
+    return Fold((lowest, nowhere), gather, merge, padding=(-np.inf,), finish=finish)
 
 
 def _fold(operation: str, dtype: np.dtype) -> tuple[Fold, np.dtype]:

@@ -89,6 +89,7 @@ def linear(x: Any, weight: Any, bias: Any = None, **keywords: Any) -> np.ndarray
 def _total(function: Callable[..., Any]) -> Callable[..., Any]:
     @np.errstate(all="ignore")
     def apply(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
+        axis = tuple(axis) if isinstance(axis, list) else axis
         return function(x if np.asarray(x).dtype.kind in "iub" else _wide(x), axis=axis, keepdims=keepdims)
 
     return apply

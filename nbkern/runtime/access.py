@@ -1,6 +1,7 @@
 """The ordering around one piece of work: its stream waits for others before it, and others wait for it after."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from nbkern.runtime import holds
@@ -61,6 +62,12 @@ class Access:
             self._share_with(now(stream.device.index))
         if memory.lent:
             self._lent += (memory,)
+
+    def use_all(self, name: str, memories: Sequence[Memory], write: bool) -> None:
+        stream = self.stream
+        for memory in [each for each in memories if each.sole is not stream and not each.is_ready(stream, write)]:
+            self.use(name, memory, write)
+        self._used += zip(memories, itertools.repeat(write))
 
     def borrow(self, memory: Any) -> None:
         """`use`, for another library's memory that nbkern sees in this call alone."""

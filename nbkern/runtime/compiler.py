@@ -94,3 +94,7 @@ def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
         raise CudaError(read(nvjitlink.get_error_log_size, nvjitlink.get_error_log).decode().rstrip("\0")) from None
     finally:
         nvjitlink.destroy(linker)
+
+
+def spills(report: str) -> bool:
+    return any(map(int, re.findall(r"(\d+) bytes spill", report)))

@@ -43,6 +43,9 @@ class _Rebinder:
 
     def __init__(self, for_cpu: bool = False) -> None:
         self.for_cpu = for_cpu
+        self.replaced = (
+            replacements()
+        )  # Numba must know them before it starts on a formula whose operators they replace
         self.copies: dict[FunctionType, Function] = {}
 
     def function(self, original: FunctionType) -> Function:
@@ -68,7 +71,7 @@ class _Rebinder:
             return value.item()  # a constant, like any other literal
         if not callable(value) or type(value).__hash__ is None:
             return value
-        value = replacements().get(value) or IN_PYTHON.get(value) or value
+        value = self.replaced.get(value) or IN_PYTHON.get(value) or value
         if hasattr(value, "twin"):
             return value.compiled if self.for_cpu else value
         source = getattr(value, "py_func", value)

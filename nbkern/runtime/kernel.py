@@ -1,6 +1,7 @@
 """Kernels, compiled on first use and launched through the driver: Numba's own launch takes five times as long."""
 
 import ctypes
+import re
 import struct
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,7 @@ Launch = Callable[..., None]
 
 # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
+_MOST_REGISTERS = 128
 _functions: dict[tuple[str, Device], Any] = {}
 _loading = kept_across_forks(threading.RLock())
 
@@ -41,11 +43,13 @@ class Kernel:
     """A `@cuda.jit` function for blocks of at most `threads`.
 
     Its first parameter is a tuple of `words` int64s that change from call to call, such as addresses. The others,
-    of the types `fixed`, are bound by `configure`.
+    of the types `fixed`, are bound by `configure`. It gets at most `registers`, or as few more as avoid spills.
     """
 
-    def __init__(self, function: Any, words: int, fixed: Sequence[Any], threads: int) -> None:
-        self.function, self.words, self.threads = function, words, threads
+    def __init__(
+        self, function: Any, words: int, fixed: Sequence[Any], threads: int, registers: int | None = None
+    ) -> None:
+        self.function, self.words, self.threads, self.registers = function, words, threads, registers
         self.signature = (types.UniTuple(types.int64, words), *fixed)
         slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
         if words + len(slots) > PARAMETER_SLOTS:
@@ -58,14 +62,24 @@ class Kernel:
     def ptx(self, architecture: int) -> str:
         return compiler.to_ptx(self.function, self.signature, self.threads, architecture)
 
+    def cubin(self, ptx: str, architecture: int) -> tuple[bytes, str]:
+        """The machine code, and the assembler's report."""
+        for registers in range(self.registers or _MOST_REGISTERS, min(_MOST_REGISTERS, 65536 // self.threads), 8):
+            cubin, report = compiler.to_cubin(re.sub(r"\.maxntid.*", f".maxnreg {registers}", ptx), architecture)
+            if not compiler.spills(report):
+                return cubin, report
+        return compiler.to_cubin(ptx, architecture)
+
     def _load(self, device: Device) -> Any:
         if device in self._handles:
             return self._handles[device]
         actual, assumed = device.architecture, device.assumed
-        key = fingerprint(self.function, self.signature, self.threads, assumed, actual, compiler.toolchain())
+        key = fingerprint(
+            self.function, self.signature, self.threads, self.registers, assumed, actual, compiler.toolchain()
+        )
         with _loading, beside_captures():
             if (key, device) not in _functions:
-                cubin = cached(f"{key}.cubin", lambda: compiler.to_cubin(self.ptx(assumed), actual)[0])
+                cubin = cached(f"{key}.cubin", lambda: self.cubin(self.ptx(assumed), actual)[0])
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
                 _functions[key, device] = ctypes.byref(ctypes.c_char.from_address(int(function)))

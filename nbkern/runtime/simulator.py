@@ -4,13 +4,16 @@ import copy
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numba import cuda
-from numba.cuda.simulator.kernel import FakeCUDAKernel
+from numba.cuda.simulator import kernel as numba_simulator
+from numba.cuda.simulator.kernel import BlockManager, BlockThread, FakeCUDAKernel
 from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
+from nbkern.intrinsics.shuffle import PATIENCE_SECONDS
 from nbkern.runtime.driver import DEFAULT_STREAM, cu
 from nbkern.runtime.forks import kept_across_forks
 
@@ -70,6 +73,27 @@ def _arrays(arguments: tuple[Any, ...]) -> Iterator[Any]:
 FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__ = _configured, _launch
 # This replaces `cuda` in a module while one of its kernels runs, and another thread may be defining one there.
 FakeCUDAModule.jit = staticmethod(cuda.jit)
+
+
+class _Block(BlockManager):
+    """For nbkern's kernels, in which all threads reach every barrier. Numba's own starves them by polling."""
+
+    def run(self, place: tuple[int, ...], *arguments: Any) -> None:
+        work = partial(self._f, *arguments)
+        threads = [BlockThread(work, self, place, each, False) for each in np.ndindex(*self._block_dim)]
+        barrier = threading.Barrier(len(threads), timeout=PATIENCE_SECONDS)
+        for thread in threads:
+            thread.syncthreads = barrier.wait
+            thread.start()
+        for thread in threads:
+            thread.join()
+        failures = [thread.exception for thread in threads if thread.exception]
+        if failures:
+            error, traceback = min(failures, key=lambda each: isinstance(each[0], threading.BrokenBarrierError))
+            raise error.with_traceback(traceback)
+
+
+numba_simulator.BlockManager = lambda f, *rest: (_Block if f.__module__ == __name__ else BlockManager)(f, *rest)
 
 
 def simulate(kernel: Callable[..., None], blocks: int, threads: int, handle: int, arguments: Sequence[Any]) -> None:

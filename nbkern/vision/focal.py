@@ -16,7 +16,7 @@ from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import across, repeat
 from nbkern.memory.transfer import uploaded
 from nbkern.reduce.arguments import check_reduction
-from nbkern.reduce.pointwise import common_type, summed_loss
+from nbkern.reduce.pointwise import Terms, common_type, summed_loss
 
 _NAME = "sigmoid_focal_loss"
 _ATANH = tuple(np.float32(2 / odd) for odd in range(13, 0, -2))
@@ -111,5 +111,5 @@ def sigmoid_focal_loss(
     logits, targets = uploaded((logits, targets))
     held = common_type(_NAME, ("logits", "targets"), logits.dtype, targets.dtype)
     count = logits.size if reduction == "mean" else 1
-    terms = _terms(held, gamma == 2)
-    return summed_loss(call, terms, held, logits, targets, (alpha, gamma), count, return_grad, grad_scale, out)
+    terms = Terms(_terms(held, gamma == 2), held, (-math.inf, 0))
+    return summed_loss(call, terms, logits, targets, (alpha, gamma), count, return_grad, grad_scale, out)

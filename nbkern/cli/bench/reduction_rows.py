@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation
+from nbkern.cli.bench.case import Case, Contender, Row, on, rotation
 from nbkern.reference import operations as reference
 
 Function = Callable[..., Any]
@@ -80,6 +80,12 @@ def _squared_error(torch: Any, y: Any, target: Any) -> Any:
     return error.float().square().sum(), 2 * error
 
 
+def _focal(torch: Any, x: Any, t: Any) -> Any:
+    p = x.sigmoid()
+    entropy = torch.nn.functional.binary_cross_entropy_with_logits(x, t, reduction="none")
+    return ((0.25 * t + 0.75 * (1 - t)) * (p * (1 - t) + (1 - p) * t) ** 2 * entropy).sum()
+
+
 def _labels(x: nk.Array, noise: nk.Array) -> list[nk.Array]:
     return [nk.to_device(np.random.default_rng(0).integers(0, x.shape[1], (len(x), *x.shape[2:])))]
 
@@ -115,7 +121,7 @@ _MSE = _Operation(
 _FOCAL = _Operation(
     "focal loss with gradient",
     partial(nk.sigmoid_focal_loss, reduction="sum", return_grad=True),
-    _with_gradient(lambda _, x, t: library("torchvision").ops.sigmoid_focal_loss(x, t, reduction="sum")),
+    _with_gradient(_focal),
     lambda x, targets: reference.sigmoid_focal_loss(x, targets, return_grad=True)[1],
     others=lambda x, noise: [(noise > 2).astype(x.dtype)],
 )

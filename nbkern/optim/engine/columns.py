@@ -16,14 +16,34 @@ from nbkern.runtime.usage import Memory
 _ALIGNMENT = 256
 
 
-class Column:
-    """A list of device arrays, and the keys to its plans."""
+class Places:
+    """Where a list's arrays lie. They come from `_places`, which shares them, so they hash by identity."""
 
-    __slots__ = ("addresses", "arrays", "layouts")
+    __slots__ = ("addresses", "layouts")
+
+    def __init__(self, layouts: tuple[Layout, ...], addresses: tuple[int, ...]) -> None:
+        self.layouts, self.addresses = layouts, addresses
+
+    def arrays(self) -> list[Array]:
+        """They serve only to compare addresses."""
+        nobody = Memory()
+        return [Array(address, layout, nobody) for address, layout in zip(self.addresses, self.layouts, strict=True)]
+
+
+_places = lru_cache(maxsize=256)(Places)
+
+
+class Column:
+    """A list of device arrays."""
+
+    __slots__ = ("arrays", "layouts", "places")
 
     def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
-        self.layouts, self.addresses = tuple([x.layout for x in arrays]), tuple([x.address for x in arrays])
+        self.arrays, self.places = (
+            arrays,
+            _places(tuple([x.layout for x in arrays]), tuple([x.address for x in arrays])),
+        )
+        self.layouts = self.places.layouts
 
 
 def listed(operation: str, name: str, given: Any) -> Sequence[Any]:
@@ -34,8 +54,17 @@ def listed(operation: str, name: str, given: Any) -> Sequence[Any]:
     return list(given)
 
 
+def all_ours(given: Sequence[Any]) -> bool:
+    return set(map(type, given)) == {Array}
+
+
 def input_column(call: Call, name: str, given: Any) -> Column:
-    return Column([call.input(f"{name}[{i}]", x) for i, x in enumerate(listed(call.operation, name, given))])
+    given = listed(call.operation, name, given)
+    if not all_ours(given):
+        return Column([call.input(f"{name}[{i}]", x) for i, x in enumerate(given)])
+    call.on_host = False
+    call.use_all(name, [x.owner for x in given], False)
+    return Column(given)
 
 
 @lru_cache(maxsize=64)
@@ -52,12 +81,6 @@ def arrays_like(column: Column, dtype: np.dtype, make: Callable[[Layout], Array]
     whole, parts = _side_by_side(column.layouts, dtype)
     block = make(whole)
     return [Array(block.address + offset, layout, block.owner) for offset, layout in parts]
-
-
-def unowned(addresses: Sequence[int], layouts: Sequence[Layout]) -> list[Array]:
-    """Arrays that serve only to compare addresses."""
-    nobody = Memory()
-    return [Array(address, layout, nobody) for address, layout in zip(addresses, layouts, strict=True)]
 
 
 def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:

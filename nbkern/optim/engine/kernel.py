@@ -38,9 +38,9 @@ class Sweep:
     prepare: Function
     """`(words, the row's index)` to the settings. If the first is false, nothing is done."""
     compute: Function
-    """`((valid, offset, *inputs), settings)` to an element's outputs."""
+    """`((_, *inputs), settings)` to an element's outputs."""
     gather: Function = _no_state
-    """`(a thread's elements, their outputs)` to its state."""
+    """`(a thread's elements, their outputs)` to its state. Those past the end are zeros."""
     conclude: Function = _no_conclusion
     """`(state, settings, the block's number)`. Every thread calls it."""
     held: np.dtype = FLOAT32
@@ -59,7 +59,7 @@ class Chunk(NamedTuple):
 def chunk_for(sweep: Sweep, dtypes: tuple[np.dtype, ...]) -> Chunk:
     width = PACK_BYTES // max(each.itemsize for each in dtypes)
     per_turn = width * sum(each.itemsize for each in dtypes[: sweep.read])
-    return Chunk(width, min(-(-BYTES_IN_FLIGHT // per_turn), MOST_ELEMENTS // width))
+    return Chunk(width, min(max(1, BYTES_IN_FLIGHT // per_turn), MOST_ELEMENTS // width))
 
 
 def _chunk_sweeper(sweep: Sweep, dtypes: tuple[np.dtype, ...], width: int, turns: int) -> Function:
@@ -68,7 +68,7 @@ def _chunk_sweeper(sweep: Sweep, dtypes: tuple[np.dtype, ...], width: int, turns
     read_tile, compute = tile_reader(ports[:read], width, True, turns), repeat(repeat(sweep.compute))
     write = across(tuple(writer(port, width, sweep.held) for port in ports[written:]), 2)
     write_tile = repeat(
-        device(lambda pack, outputs, places: write(places, regroup(outputs), pack[0][1], pack[0][0])), 2
+        device(lambda pack, outputs, places: write(places, regroup(outputs), pack[0][0][1], pack[0][0][0])), 2
     )
     writes, gather = sweep.written > 0, sweep.gather
 

@@ -11,7 +11,7 @@ from nbkern.dispatch.overlap import same_elements
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.layout import Layout, dense_like
 from nbkern.memory.transfer import upload
-from nbkern.optim.engine.columns import Column, overlapping, unowned
+from nbkern.optim.engine.columns import Column, Places, overlapping
 from nbkern.optim.engine.kernel import THREADS, Sweep, chunk_for, kernel
 from nbkern.runtime.context import aside
 from nbkern.runtime.devices import Device
@@ -79,13 +79,11 @@ class _Tables(NamedTuple):
 
 
 @lru_cache(maxsize=_MOST_TABLES)
-def _tables(
-    recipe: Recipe, device: Device, layouts: tuple[tuple[Layout, ...], ...], addresses: tuple[tuple[int, ...], ...]
-) -> _Tables:
-    shapes, count = _shapes(recipe, device, layouts), len(layouts[0])
+def _tables(recipe: Recipe, device: Device, *columns: Places) -> _Tables:
+    shapes, count = _shapes(recipe, device, tuple([each.layouts for each in columns])), len(columns[0].layouts)
     staged = set(shapes.crooked)
     if shapes.writes:
-        arrays = unowned(sum(addresses, ()), sum(layouts, ()))
+        arrays = [array for each in columns for array in each.arrays()]
         for i, j in overlapping(arrays):
             first, second = divmod(i, count), divmod(j, count)
             in_place = first[1] == second[1] and same_elements(arrays[i], arrays[j])
@@ -93,13 +91,12 @@ def _tables(
                 staged.add(first)
     if staged:
         return _Tables(shapes, [], sorted(staged))
-    by_row = np.array(addresses, np.int64).T
+    by_row = np.array([each.addresses for each in columns], np.int64).T
     return _Tables(shapes, [_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups], [])
 
 
 def _find(call: Call, recipe: Recipe, columns: Sequence[Column]) -> _Tables:
-    layouts, addresses = tuple([each.layouts for each in columns]), tuple([each.addresses for each in columns])
-    return _tables(recipe, call.stream.device, layouts, addresses)
+    return _tables(recipe, call.stream.device, *[each.places for each in columns])
 
 
 class Planned:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,12 +14,26 @@ no_settings = device(lambda words: ())
 _whole_state = device(lambda state, line, settings: state)
 
 
+class Basis(NamedTuple):
+    """The first `fields` of a state, to which the others are relative, as a sum is to the largest term.
+
+    A team agrees on one basis first. Its many merges are then mere additions.
+    """
+
+    fields: int
+    agree: Function
+    """Two bases to one."""
+    rebase: Function
+    """`(state, basis)` to the state's other fields, relative to that basis."""
+
+
 @dataclass(frozen=True, eq=False)
 class Fold:
     """Device functions over these values:
 
-    - An element is `(valid, offset, *inputs)`. One that is not valid has arbitrary inputs, and comes after the others.
-    - A line is `(origin, *labels)`. An element's place along the line is `origin + offset`.
+    - An element is `((valid, offset, lane), *inputs)`. One that is not valid has the `padding` for inputs.
+    - A line is `(origin, *labels)`. An element's place along the line is `origin + offset + lane`, and `lane` is a
+      constant.
     - `settings` is what `prepare` makes of the call's `words`.
 
     Its arrays come in this order: labels, inputs, sides, outputs, results. Labels and results have a value for each
@@ -29,19 +43,21 @@ class Fold:
     identity: tuple[Any, ...]
     """The state of no elements, as NumPy scalars of 4 or 8 bytes."""
     gather: Function
-    """`(elements, line, settings)` to their state."""
-    merge: Function
-    """Two states to one."""
+    """`(elements, line, settings)` to their state. They are in order, and the valid ones come first."""
+    combine: Function
+    """Two states to one. If there is a `basis`, they share it, and come and go without it."""
+    basis: Basis | None = None
+    padding: tuple[Any, ...] = (0,)
+    """A number for each input."""
     finish: Function = _whole_state
     """`(state, line, settings)` to the line's results, followed by its summary."""
     emit: Function | None = None
-    """`(element, (valid, offset, *sides), line + summary, settings)` to the element's output."""
+    """`(element, (_, *sides), line + summary, settings)` to the element's output."""
     emitted: np.dtype = FLOAT32
     """The type that `emit` gives."""
     prepare: Function = no_settings
     words: int = 0
     labels: int = 0
-    inputs: int = 1
     sides: int = 0
     results: int = 1
     summary: tuple[np.dtype, ...] = ()
@@ -50,23 +66,43 @@ class Fold:
     """Whether its inputs are another stage's states."""
 
     @property
-    def outputs(self) -> int:
-        return int(self.emit is not None)
+    def inputs(self) -> int:
+        return len(self.padding)
+
+    @property
+    def columns(self) -> tuple[int, int, int, int]:
+        """Counting the origins as 0: the first input, side and result, and the array that packs are aligned to."""
+        inputs = 1 + self.labels
+        sides = inputs + self.inputs
+        results = sides + self.sides + (self.emit is not None)
+        return inputs, sides, results, results - 1 if self.emit else inputs
 
     @property
     def state(self) -> tuple[np.dtype, ...]:
         return tuple(each.dtype for each in self.identity)
 
 
-def termwise(term: Function, merge: Function, identity: tuple[Any, ...]) -> Function:
-    """The `gather` that merges the state `term(element, line, settings)` of each element."""
+add_states = repeat(device(lambda a, b: a + b), 2)
+
+
+@cache
+def merger(fold: Fold) -> Function:
+    """Two whole states to one."""
+    if not fold.basis:
+        return fold.combine
+    (fields, agree, rebase), combine = fold.basis, fold.combine
 
     @device
-    def masked(element: Any, line: Any, settings: Any) -> Any:
-        state = term(element, line, settings)
-        return state if element[0] else identity
+    def merge(a: Any, b: Any) -> Any:
+        basis = agree(a[:fields], b[:fields])
+        return basis + combine(rebase(a, basis), rebase(b, basis))
 
-    terms, merge_all = repeat(masked), pairwise(merge)
+    return merge
+
+
+def termwise(term: Function, merge: Function) -> Function:
+    """The `gather` that merges the state `term(element, line, settings)` of each element, padding included."""
+    terms, merge_all = repeat(term), pairwise(merge)
     return device(lambda elements, line, settings: merge_all(terms(elements, line, settings)))
 
 
@@ -80,9 +116,11 @@ def gathering(fold: Fold) -> Fold:
 @cache
 def merging(fold: Fold) -> Fold:
     """The second stage, whose inputs are those states. The summary follows its results."""
-    gather = termwise(device(lambda element, line, settings: element[2:]), fold.merge, fold.identity)
-    inputs, results = len(fold.identity), fold.results + len(fold.summary)
-    return replace(fold, gather=gather, emit=None, inputs=inputs, sides=0, results=results, summary=(), of_states=True)
+    gather = termwise(device(lambda element, line, settings: element[1:]), merger(fold))
+    return replace(
+        fold, gather=gather, padding=fold.identity, emit=None, sides=0, results=fold.results + len(fold.summary),
+        summary=(), of_states=True,
+    )  # fmt: skip
 
 
 @cache

@@ -11,27 +11,35 @@ from nbkern.memory.layout import Shape
 from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.kernel import Variant
-from nbkern.reduce.engine.ports import INDEX, Port
+from nbkern.reduce.engine.ports import INDEX, Port, bits_of
 
 THREADS = 256
 RESIDENT_THREADS = 512
-MOST_THREADS = 512
+"""The largest team that keeps its line in registers."""
+MOST_THREADS = 1024
+LONG_LINE = 192 << 10
+"""From so many bytes, a line that is read twice gets the most threads, so that fewer lines compete for the L2 cache."""
 BYTES_IN_FLIGHT = 64
 """For each thread."""
 MOST_ELEMENTS = 32
 MOST_TURNS = 16
 MOST_LINES = 8
+SECTOR = 32
+"""The bytes in which the cache reads and writes. A team's accesses should cover one."""
 SHORTEST_REQUEST = 32
-"""Bytes that a team reads together: a sector of the cache."""
 RAGGED_PACKS = 4
+"""Times the width: with fewer packs, a team has too few threads for the elements outside them."""
 
 MOST_TILES = 64
 """For each thread. It merges them one after another, and a longer run of roundings would show."""
 FEW_TILES = 4
 """So many take less time than a second launch."""
+WORTHWHILE_TILES = 12
+"""Across lines, a part has many states to merge and to store, which fewer tiles would not repay."""
 BUSY_THREADS = 2048
-"""Fill a multiprocessor."""
+"""They fill a multiprocessor."""
 WAVES = 4
+"""With fewer, the last blocks leave the GPU idle for a noticeable share of the time."""
 
 
 class Operand(NamedTuple):
@@ -90,58 +98,62 @@ def _widest(lead: Operand, nest: Nest, i: int, along: bool, length: int) -> tupl
     return width, False
 
 
-def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence[Operand], processors: int) -> Geometry:
+def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence[Operand]) -> Geometry:
     """For lines of `length`, of which each team takes `part`."""
-    first = 1 + fold.labels
-    lead = first + fold.inputs + fold.sides if fold.emit else first
+    first, sides, _, lead = fold.columns
     nest = simplest_nest(shape, [each.strides for each in operands], first)
     along = nest.size == 1 or (length > 1 and not 0 < nest.strides[first][0] < abs(operands[first].step))
     # States are few, and their number follows the data's size, so one variant serves them all.
     width, ragged = (1, False) if fold.of_states else _widest(operands[lead], nest, lead, along, length)
-    sizes = [each.dtype.itemsize for each in operands[first : first + fold.inputs]]
+    sizes = [each.dtype.itemsize for each in operands[first:sides]]
     most = min(_power_of_two(BYTES_IN_FLIGHT // (width * sum(sizes))), MOST_ELEMENTS // width, MOST_TURNS)
-    packs = max(1, part // width if along else part)
-    if along:
-        beside, fewest = 1, 2 * width if ragged else min(packs, SHORTEST_REQUEST // (width * sizes[0]))
-        threads = RESIDENT_THREADS if fold.summary else THREADS
-    else:
-        beside, fewest, threads = min(WARP, _power_of_two(nest.lengths[0] // width)), 1, THREADS
+    packs, size = max(1, part // width if along else part), part * sizes[0]
+    beside, fewest, threads = 1, 1, THREADS
+    if not along:
+        beside = min(WARP, _power_of_two(nest.lengths[0] // width))
+    elif ragged:
+        fewest = 2 * width
+    elif fold.emit or size > SECTOR:
+        fewest = min(packs, SHORTEST_REQUEST // (width * sizes[0]))
+    if along and (fold.summary or fold.of_states):
+        threads = MOST_THREADS if size >= LONG_LINE and not ragged and not fold.of_states else RESIDENT_THREADS
     span = beside * max(fewest, -(-packs // most))
     span = _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
-    streamed = span > threads or fold.of_states
-    if along and streamed and (fold.summary or fold.of_states):
-        threads = MOST_THREADS
-    team = min(span, threads) // beside
+    streamed, team = span > threads or fold.of_states, min(span, threads) // beside
     turns = most if streamed else _power_of_two(-(-packs // team))
     return Geometry(Variant(along, width, turns, ragged, streamed, threads), beside, team, nest)
 
 
 def part_length(fold: Fold, whole: Geometry, length: int, processors: int) -> int:
     """How much of a line one team should take."""
-    tiles, threads = -(-length // whole.tile), whole.slots * whole.team
-    # Parts cost a fold with a summary a second read from memory, so it does with fewer threads.
-    enough = processors * (BUSY_THREADS // 4 if fold.summary else BUSY_THREADS * WAVES)
-    if tiles <= FEW_TILES or (tiles <= MOST_TILES and (threads >= enough or fold.of_states)):
+    tiles, share = -(-length // whole.tile), whole.slots * whole.team / (processors * BUSY_THREADS)
+    if tiles <= FEW_TILES:
         return length
-    parts = max(-(-processors * BUSY_THREADS * WAVES // threads), -(-tiles // MOST_TILES))
-    return -(-tiles // parts) * whole.tile
+    if fold.of_states or (fold.summary and share * WAVES >= 1):  # parts would cost it a second read from memory
+        parts = 1
+    elif whole.variant.along:
+        parts = int(WAVES / share)
+    else:
+        parts = max(int(1 / share), min(int(WAVES / share), tiles // WORTHWHILE_TILES))
+    return min(-(-tiles // max(parts, 1)), MOST_TILES) * whole.tile
 
 
 def ports(fold: Fold, geometry: Geometry, operands: Sequence[Operand]) -> tuple[Port, ...]:
     (along, width, _, ragged, _, _), nest = geometry.variant, geometry.nest
-    first = 1 + fold.labels
-    results = first + fold.inputs + fold.sides + fold.outputs
-    lead = results - 1 if fold.emit else first
+    first, sides, results, lead = fold.columns
     led = _starts(operands[lead], nest, lead, along)
 
     def port(i: int, operand: Operand) -> Port:
         size, of_elements = operand.dtype.itemsize, first <= i < results
         unit_step = along and of_elements and operand.step == size
+        fill = bits_of(fold.padding[i - first], operand.dtype) if first <= i < sides else 0
         if not (unit_step or (not along and nest.strides[i][0] == size)) or width == 1 or operand.dtype == INDEX:
-            return Port(operand.dtype, 1, unit_step)
+            return Port(operand.dtype, 1, unit_step, fill=fill)
         together, starts = min(width, PACK_BYTES // size), _starts(operand, nest, i, along)
         while any((own - theirs * ragged) % together for own, theirs in zip(starts, led, strict=True)):
             together //= 2
-        return Port(operand.dtype, together, unit_step, True)
+        if ragged and sides <= i < lead and (size, width, together) == (2, 8, 1) and geometry.team >= WARP:
+            return Port(operand.dtype, width, True, True, unaligned=True)
+        return Port(operand.dtype, together, unit_step, True, fill)
 
     return tuple(port(*each) for each in enumerate(operands))

@@ -10,12 +10,17 @@ from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide
 from nbkern.intrinsics.shuffle import WARP
+from nbkern.intrinsics.unaligned import MARGIN
 from nbkern.intrinsics.unroll import across, flatten, regroup, repeat
 from nbkern.memory.walk.access import locator
-from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.fold import Fold, merger
 from nbkern.reduce.engine.ports import Port, element_reader, reader, tile_reader, writer
 from nbkern.reduce.engine.team import converger
 from nbkern.runtime.kernel import Kernel
+
+BRANCHY = False
+REGISTERS = 64
+"""Left to itself the assembler takes more than a fold with a summary needs, and fewer lines are then in flight."""
 
 
 class Variant(NamedTuple):
@@ -47,13 +52,19 @@ def _emitter(fold: Fold, ports: tuple[Port, ...], width: int, along: bool) -> Fu
     assert fold.emit
     read, write = element_reader(ports[:-1], width, along), writer(ports[-1], width, fold.emitted)
     compute, spread = repeat(fold.emit, 3), repeat(device(lambda lane, lines: lines))
+    BRANCH = BRANCHY
     lanes = tuple(range(width if along else 1))
 
     @device
     def emit_pack(pack: Any, places: Any, lines: Any, settings: Any) -> None:
-        valid, offset = pack[0][0], pack[0][1]
-        outputs = compute(pack, read(places[:-1], offset, valid), flatten(spread(lanes, lines)), settings)
-        write(places[-1], outputs, offset, valid)
+        valid, offset, _ = pack[0][0]
+        if BRANCH:
+            if valid:
+                outputs = compute(pack, read(places[:-1], offset, True), flatten(spread(lanes, lines)), settings)
+                write(places[-1], outputs, offset, True)
+        else:
+            outputs = compute(pack, read(places[:-1], offset, valid), flatten(spread(lanes, lines)), settings)
+            write(places[-1], outputs, offset, valid)
 
     return repeat(emit_pack)
 
@@ -63,13 +74,15 @@ def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> 
     """`ports` are those of the origins, and then of the fold's arrays."""
     along, width, turns, ragged, streamed, threads = variant
     run, count = (width, 1) if along else (1, width)
-    inputs = 1 + fold.labels
-    sides = inputs + fold.inputs
-    results = sides + fold.sides + fold.outputs
+    inputs, sides, results, lead = fold.columns
     arrays, kept = len(ports) - 1, fold.results
     folds, late, early = bool(fold.identity), bool(fold.summary), bool(fold.emit) and not fold.summary
-    lead = results - 1 if fold.emit else inputs
-    lead_bits, singly = ports[lead].dtype.itemsize.bit_length() - 1, tuple(p._replace(together=1) for p in ports)
+    lead_bits, singly = (
+        ports[lead].dtype.itemsize.bit_length() - 1,
+        tuple(p._replace(together=1, unaligned=False) for p in ports),
+    )
+
+    margin = MARGIN // 2 * any(port.unaligned for port in ports)
 
     prepare, locate = fold.prepare, locator(rank)
     place_all = repeat(
@@ -83,7 +96,8 @@ def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> 
         tile_reader(ports[inputs:sides], width, along, turns),
         tile_reader(singly[inputs:sides], 1, True, 1),
     )
-    gather, merge, nothing = _gatherer(fold, along), repeat(fold.merge, 2), (fold.identity,) * count
+    read_again = tile_reader(tuple(port._replace(last=True) for port in ports[inputs:sides]), width, along, turns)
+    gather, merge, nothing = _gatherer(fold, along), repeat(merger(fold), 2), (fold.identity,) * count
     converge: Any = converger(fold, count, WARP if along else threads, late) if folds else None
     finish = repeat(fold.finish, 2)
     write_results = across(tuple(writer(port, count, computed_as(port.dtype)) for port in ports[results:]), 2)
@@ -91,29 +105,34 @@ def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> 
     emit: Any = None
     emit_edge: Any = None
     if fold.emit:
-        emit = _emitter(fold, ports[sides:results], width, along)
+        output = ports[lead]._replace(last=late and streamed)
+        emit = _emitter(fold, (*ports[sides:lead], output), width, along)
         emit_edge = _emitter(fold, singly[sides:results], 1, True)
 
     @cuda.jit
     def fold_lines(
         words: Any, steps: Any, strides: Any, lengths: Any, slots: Any, length: Any, part: Any, beside: Any, team: Any,
-        per_block: Any,
+        per_block: Any, columns: Any,
     ) -> None:  # fmt: skip
         settings = prepare(words[arrays:])
-        rest, lane = divide(cuda.threadIdx.x, beside)
+        rest, lane = (u32(cuda.threadIdx.x), u32(0)) if along else divide(cuda.threadIdx.x, beside)
+        teams = u32(1) if along else beside[0]
         group, member = divide(rest, team)
-        slot = u32(cuda.blockIdx.x * per_block + group * beside[0] + lane)  # a line, or a pack of them
-        active = slot < slots
+        slot = u32(cuda.blockIdx.x * per_block + group * teams + lane)  # a line, or a pack of them
+        active = slot < slots and (along or rank == 1 or locate(strides[0], lengths, slot)[1] < columns)
         places = place_all((0, *words[:arrays]), steps, strides, lengths, slot)
         lines = regroup(read_lines(places[:inputs], 0, active))
         size = u32(min(length - places[0][0], part) if active else 0)
-        head = min(u32(-places[lead][0] >> lead_bits & run - 1), size) if ragged else u32(0)
-        limit = u32(size - (size - head & run - 1)) if ragged else size
+        head, limit = u32(0), size
+        if ragged:
+            head = min(u32((-(places[lead][0] >> lead_bits) - margin & run - 1) + margin), size)
+            limit = u32(head + (max(size - head - margin, 0) & -run))
         first, stride = u32(head + member * run), u32(team[0] * run)
         sources, targets = places[inputs:sides], places[sides:results]
 
         if ragged:  # the elements outside the packs are fewer than the team
-            edge = read_edge(sources, u32(member if member < head else member - head + limit), stride, size)
+            outside = u32(member if member < head else member - head + limit)
+            edge = read_edge(sources, outside, stride, size)
         states, offset = nothing, first
         if streamed:
             while offset < limit:
@@ -131,23 +150,32 @@ def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> 
                 emit(tile, targets, lines, settings)
 
         if folds:
-            if ragged:
+            if ragged and outside < size:
                 states = merge(states, gather(edge, lines, settings))
-            finished = finish(converge(states, beside[0], u32(beside[0] * team[0])), lines, settings)
+            finished = finish(converge(states, teams, u32(teams * team[0])), lines, settings)
             write_results(places[results:], regroup(finished)[:kept], 0, active and member == 0)
             summed = summed_up(lines, finished)
         if late:
             if streamed:
                 while offset > first:  # backwards, since the end is the likeliest to be in the cache
                     offset = u32(offset - stride * turns)
-                    emit(read(sources, offset, stride, limit), targets, summed, settings)
+                    emit(read_again(sources, offset, stride, limit), targets, summed, settings)
             else:
                 emit(tile, targets, summed, settings)
-            if ragged:
+            if ragged and outside < size:
                 emit_edge(edge, targets, summed, settings)
-        if early and ragged:
+        if early and ragged and outside < size:
             emit_edge(edge, targets, lines, settings)
 
     fixed = [types.UniTuple(types.UniTuple(types.int64, n), len(ports)) for n in (3, rank)]
-    fixed += [types.UniTuple(DIVISOR, rank), types.uint32, types.int64, types.int64, DIVISOR, DIVISOR, types.uint32]
-    return Kernel(fold_lines, arrays + fold.words, fixed, threads)
+    fixed += [
+        types.UniTuple(DIVISOR, rank),
+        types.uint32,
+        types.int64,
+        types.int64,
+        DIVISOR,
+        DIVISOR,
+        types.uint32,
+        types.uint32,
+    ]
+    return Kernel(fold_lines, arrays + fold.words, fixed, threads, REGISTERS if late else None)

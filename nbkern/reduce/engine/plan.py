@@ -75,10 +75,10 @@ def _stages(
     fold: Fold, shape: Shape, later: Shape, length: int, operands: Sequence[Operand], processors: int
 ) -> Launch:
     """For lines that lie in `shape + later`, and are to be merged along the axes `later`."""
-    whole = geometry.arrange(fold, shape + later, length, length, _with_origins(operands, 0), processors)
+    whole = geometry.arrange(fold, shape + later, length, length, _with_origins(operands, 0))
     part = geometry.part_length(fold, whole, length, processors)
     if part >= length and not later:
-        return _launch(fold, shape, length, length, operands, processors)
+        return _launch(fold, shape, length, length, operands)
 
     # Where lines are read along, so are their states.
     states, labels, results = (*later, -(-length // part)), fold.labels, len(operands) - fold.results
@@ -103,13 +103,13 @@ def _stages(
         return [each._replace(strides=each.strides[: len(shape)]) for each in these]
 
     gathered = labels + fold.inputs if fold.summary else results
-    gather = _launch(gathering(fold), shape + states, length, part, in_parts(operands[:gathered]) + between, processors)
+    gather = _launch(gathering(fold), shape + states, length, part, in_parts(operands[:gathered]) + between)
     merged = of_lines(operands[:labels]) + waiting + of_lines(operands[results:]) + summary
     merge = _stages(merging(fold), shape, (), math.prod(states), merged, processors)
     emit = None
     if fold.summary:
         emitted = in_parts([*operands[:labels], *summary, *data])
-        emit = _launch(emitting(fold), shape + states, length, part, emitted, processors)
+        emit = _launch(emitting(fold), shape + states, length, part, emitted)
     arrays, fields, summed = len(operands), len(between), len(summary)
 
     def launch(*words: int) -> None:
@@ -129,14 +129,16 @@ def _with_origins(operands: Sequence[Operand], part: int) -> list[Operand]:
     return [Operand(INDEX, 0, 0, 0, tuple(part * (axis == axes - 1) for axis in range(axes))), *operands]
 
 
-def _launch(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence[Operand], processors: int) -> Launch:
+def _launch(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence[Operand]) -> Launch:
     operands = _with_origins(operands, part if part < length else 0)
-    chosen = geometry.arrange(fold, shape, length, min(part, length), operands, processors)
+    chosen = geometry.arrange(fold, shape, length, min(part, length), operands)
     (variant, beside, team, nest), ports = chosen, geometry.ports(fold, chosen, operands)
     gaps = [each.step if variant.along else own[0] for each, own in zip(operands, nest.strides, strict=True)]
+    columns = nest.lengths[0] // (1 if variant.along else variant.width)
     if not variant.along:
+        idle = len(nest.lengths) > 1  # a lane does better to idle than to read a far-off line
         strides = tuple((own[0] * variant.width, *own[1:]) for own in nest.strides)
-        nest = Nest((nest.lengths[0] // variant.width, *nest.lengths[1:]), strides, nest.offsets)
+        nest = Nest((max(columns, beside) if idle else columns, *nest.lengths[1:]), strides, nest.offsets)
     span = beside * team
 
     def configure(piece: Nest) -> Launch:
@@ -147,7 +149,7 @@ def _launch(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
         ]
         return kernel(fold, ports, variant, len(piece.lengths)).configure(
             -(-piece.size // (threads // team)), threads, steps, piece.strides, tuple(map(divisor, piece.lengths)),
-            piece.size, length, part, divisor(beside), divisor(team), threads // team,
+            piece.size, length, part, divisor(beside), divisor(team), threads // team, min(columns, piece.size),
         )  # fmt: skip
 
     pieces = [configure(each) for each in nest.pieces()]

@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkern.dtypes import FLOAT32, HALVES
+from nbkern.dtypes import FLOAT32, HALVES, unsigned
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.convert import decoder, encoder
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.packs import load, store
+from nbkern.intrinsics.unaligned import load_unaligned
 from nbkern.intrinsics.unroll import across, flatten, recut, regroup, repeat
 
 INDEX = np.dtype("V1")
@@ -28,6 +29,19 @@ class Port(NamedTuple):
     unit_step: bool = False
     """Whether the step is the size of an element, and so need not be read."""
     unit_gap: bool = False
+    fill: int = 0
+    """The bits that a void pack's elements get. Left undefined, they would hold registers from the kernel's start."""
+    unaligned: bool = False
+    """Whether a pack is read by `load_unaligned`."""
+    last: bool = False
+    """Whether the cache should drop it first."""
+
+
+def bits_of(padding: Any, dtype: np.dtype) -> int:
+    """The `fill` for a number. Minus infinity is an integer type's least value."""
+    if padding == -np.inf and dtype.kind in "iub":
+        padding = np.iinfo(dtype).min if dtype.kind == "i" else 0
+    return int(np.array(padding, dtype).view(unsigned(dtype.itemsize)))
 
 
 @cache
@@ -48,7 +62,8 @@ def reader(port: Port, width: int) -> Function:
     if port.dtype == INDEX:
         addresses = repeat(address)
         return device(lambda place, offset, valid: addresses(lanes, place, offset))
-    access, decode = load(port.dtype.itemsize, port.together, True), repeat(decoder(port.dtype))
+    access = load_unaligned if port.unaligned else load(port.dtype.itemsize, port.together, True, port.fill, port.last)
+    decode = repeat(decoder(port.dtype))
     fetch = repeat(device(lambda lane, place, offset, valid: access(address(lane, place, offset), valid)))
     return device(lambda place, offset, valid: decode(flatten(fetch(lanes, place, offset, valid))))
 
@@ -62,7 +77,7 @@ def writer(port: Port, width: int, source: np.dtype) -> Function:
         size, count, encode = 4, port.together // 2, device(lambda values: encode_pairs(in_pairs((values,))))
     else:
         size, count, encode = port.dtype.itemsize, port.together, repeat(encoder(port.dtype, source))
-    access, cut = store(size, count, True), recut(count)
+    access, cut = store(size, count, True, port.last), recut(count)
     put = repeat(device(lambda lane, bits, place, offset, valid: access(address(lane, place, offset), bits, valid)), 2)
 
     @device
@@ -74,16 +89,14 @@ def writer(port: Port, width: int, source: np.dtype) -> Function:
 
 @cache
 def element_reader(ports: tuple[Port, ...], width: int, along: bool) -> Function:
-    """`read(places, offset, valid)` is a pack of elements, each `(valid, offset, *values)`.
+    """`read(places, offset, valid)` is a pack of elements, each `((valid, offset, lane), *values)`.
 
-    If the pack lies `along` a line its offsets count up. Otherwise it has one element of each of `width` lines.
+    If the pack lies `along` a line its lanes count up. Otherwise it has one element of each of `width` lines.
     """
     read = across(tuple(reader(port, width) for port in ports))
     ahead = tuple(range(width)) if along else (0,) * width
-    labelled = repeat(device(lambda lane, offset, valid: (valid, u32(offset + lane))))
-    return device(
-        lambda places, offset, valid: regroup(regroup(labelled(ahead, offset, valid)) + read(places, offset, valid))
-    )
+    spots = repeat(device(lambda lane, offset, valid: (valid, offset, u32(lane))))
+    return device(lambda places, offset, valid: regroup((spots(ahead, offset, valid), *read(places, offset, valid))))
 
 
 @cache
