@@ -17,6 +17,9 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
 from nbkern.runtime.compiler import spills
 
+RUN = 4
+"""Neighbouring calls share device functions, which a process compiles once."""
+
 
 def reductions():
     """Each operation on long lines, and the engine's other regimes."""
@@ -44,8 +47,10 @@ def calls():
     """(name, whether float64 belongs in it, a function that launches kernels)."""
     for record in RECORDS:
         for dtype in record.dtypes:
+            if record.compiled and dtype in ("float16", "int8", "bool"):
+                continue
             wide = record.result_type(BY_NAME[dtype]) == FLOAT64 or dtype == "float64"
-            for sample in record.samples if dtype == "bfloat16" else record.samples[:1]:
+            for sample in record.samples[: record.compiled] if dtype == "bfloat16" else record.samples[:1]:
                 args, keywords = map_arrays(nk.to_device, *sample.draw(record, dtype))
                 yield f"{record.name} {dtype}", wide, lambda r=record, a=args, k=keywords: r.function(*a, **k)
     for name, formula in FORMULAS.items():
@@ -62,7 +67,7 @@ def calls():
 
 def main(architectures, share, shares):
     launched, done = collect_kernels(), set()
-    for name, wide, call in list(calls())[int(share) :: int(shares)]:
+    for name, wide, call in [c for i, c in enumerate(calls()) if i // RUN % int(shares) == int(share)]:
         launched.clear()
         call()
         assert launched, name

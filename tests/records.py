@@ -49,6 +49,7 @@ class Record:
     result_type: Callable = lambda dtype: dtype
     function: Callable = None
     reference: Callable = None
+    compiled: int = None  # For kernels that are slow to compile: the samples that the checks take, in fewer types.
 
     def __post_init__(self):
         self.function = self.function or getattr(nk, self.name)
@@ -115,13 +116,19 @@ def _summed(dtype):
 
 
 def total(name, **settings):
-    samples = [sample((6, 5, 11), axis=1), sample((90,)), sample(()), sample((3, 4, 5), axis=[0, -1], keepdims=True)]
+    samples = [
+        sample((6, 5, 11), axis=1),
+        sample((90,)),
+        sample((), axis=None if name == "mean" else 0),
+        sample((3, 4, 5), axis=[0, -1], keepdims=True),
+    ]
     bad = [
         (ValueError, "axis is 2, which is out of range", sample((3, 4), axis=2)),
         (ValueError, "each axis at most once", sample((3, 4), axis=[1, -1])),
+        (TypeError, "keepdims is <class", sample((3, 4), 0, np.float64)),
         (TypeError, "axis is 1.0", sample((3, 4), axis=1.0)),
     ]
-    return Record(name, [*samples, sample((6, 16), axis=-1)], bad=bad, positive=name != "max", **settings)
+    return Record(name, [*samples, sample((6, 16), axis=-1)], bad=bad, compiled=1, positive=name != "max", **settings)
 
 
 def norm(name, *sides):
@@ -130,7 +137,7 @@ def norm(name, *sides):
         (ValueError, "eps is -1", sample((3, 4), eps=-1)),
         (ValueError, "at least one axis", sample(())),
     ]
-    return Record(name, [sample((6, 11), *sides), sample((2, 3, 16), eps=0.5), sample((40, 7))], bad=bad)
+    return Record(name, [sample((6, 11), *sides), sample((2, 3, 16), eps=0.5), sample((40, 7))], bad=bad, compiled=1)
 
 
 def _labelled(function):
@@ -152,8 +159,8 @@ def loss(name, samples, wrap=lambda function: function, **settings):
             *args, **keywords, **asked, grad_scale=3, **({} if out is None else {"out": (None, out)})
         )[1]
 
-    gradient = Record(name, samples, function=gradient_of(ours), reference=gradient_of(exact), **settings)
-    itself = Record(name, samples, result_type=computed_as, function=ours, reference=exact)
+    gradient = Record(name, samples, function=gradient_of(ours), reference=gradient_of(exact), compiled=2, **settings)
+    itself = Record(name, samples, result_type=computed_as, function=ours, reference=exact, compiled=1)
     return [itself, gradient] if asked else [gradient]
 
 
@@ -237,8 +244,9 @@ RECORDS = [
     total("max", dtypes=(*FLOATS, "int8", "uint64")),
     Record(
         "softmax",
-        [sample((6, 11)), sample((2, 5, 8), axis=1), sample((40, 7))],
+        [sample((6, 11)), sample((2, 5, 8), axis=1), sample(()), sample((40, 7))],
         bad=[(ValueError, "axis is -3", sample((3, 4), axis=-3)), (TypeError, "axis is None", sample((3,), axis=None))],
+        compiled=1,
     ),
     norm("rms_norm", (11,)),
     norm("layer_norm", (11,), (11,)),

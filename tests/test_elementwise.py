@@ -79,7 +79,7 @@ def test_refused_types():
         nk.subtract([True], [False])
     with pytest.raises(TypeError, match="add: a has type float8_e5m2.*cast"):
         nk.add(nk.zeros(2, "float8_e5m2"), 1)
-    with pytest.raises(TypeError, match="add: b is a NoneType"):
+    with pytest.raises(TypeError, match="add: b is None"):
         nk.add([1], None)
     with pytest.raises(TypeError, match="exp: x is a masked array"):
         nk.exp(np.ma.array([1.0], mask=True))

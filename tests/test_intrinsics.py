@@ -33,9 +33,9 @@ def run(function, values, result_type):
     return nk.to_host(result)
 
 
-def twin(function, values, result_type):
+def twin(function, values, result_type, *more):
     with np.errstate(all="ignore"):
-        return np.array([function.twin(value) for value in values], result_type)
+        return np.array([function.twin(value, *more) for value in values], result_type)
 
 
 @pytest.mark.gpu
@@ -76,7 +76,7 @@ def test_binary_instructions_equal_their_twins(function, second, source, result,
         pytest.skip("this GPU lacks the instruction")
     values = FLOATS.astype(source)
     got = run(cuda.jit(device=True)(lambda x: function(x, second)), values, np.dtype(result))
-    np.testing.assert_array_equal(got, np.array([function.twin(each, second) for each in values], result))
+    np.testing.assert_array_equal(got, twin(function, values, result, second))
 
 
 def test_unaligned_packs():
@@ -119,7 +119,7 @@ def test_fast_division(value):
 
 
 @pytest.mark.parametrize("mode", shuffle.SOURCE_LANE)
-@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "uint64"])
 def test_shuffles(mode, dtype):
     values, function = np.arange(64).astype(dtype), getattr(shuffle, f"shuffle_{mode}")
     got = run(cuda.jit(device=True)(lambda x: function(x, 5)), values, BY_NAME[dtype])

@@ -136,12 +136,16 @@ def test_bad_input():
     for exception, words, arrays, keywords in [
         (TypeError, "arrays is a.*; it takes a list", x, {}),
         (TypeError, r"arrays\[1\] has type int32", [x, nk.zeros(3, "int32")], {}),
-        (TypeError, r"arrays\[1\] is a NoneType", [x, None], {}),
+        (TypeError, r"arrays\[1\] is None", [x, None], {}),
         (ValueError, "out has 1 arrays", [x, x], {"out": [out]}),
         (ValueError, r"out\[1\] has shape \(3,\)", [x, x], {"out": [out, nk.zeros(3, "float16")]}),
         (TypeError, r"out\[1\] has type float32", [x, x], {"out": [out, filled(0)]}),
         (ValueError, r"out\[0\] and out\[1\] share memory", [x, x], {"out": [out, out[::-1]]}),
         (ValueError, r"found_inf has shape \(2,\)", [x], {"out": [out], "found_inf": nk.zeros(2)}),
+        (ValueError, r"out\[0\] and out\[1\] share memory", [x, x], {"out": [np.zeros(64, "f2")] * 2}),
+        (ValueError, r"found_inf and arrays\[0\] share", [x], {"found_inf": x[5]}),
+        (ValueError, r"found_inf and out\[0\] share", [x], {"out": [out], "found_inf": out[5]}),
+        (TypeError, "scale is None; it takes a number", [x], {"out": [out], "scale": None}),
         (TypeError, "found_inf is a bool", [x], {"out": [out], "found_inf": False}),
     ]:
         with pytest.raises(exception, match=f"cast_many: {words}"):

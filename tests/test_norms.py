@@ -70,6 +70,7 @@ def test_one_outlier(name, place):
         ("bfloat16", 1e25, 1e-5),
         ("float32", 1e-30, 0),
         ("float32", 1e-30, 1e-5),
+        ("float32", 1e-25, 1e-50),
         ("float16", 1e4, 1e-5),
     ],
 )

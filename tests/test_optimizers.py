@@ -89,6 +89,13 @@ def test_layouts(layout, awkward):
     np.testing.assert_array_equal(optimizer.state_dict()["momentum_buffer.0"], values[1])
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
+def test_a_mask_in_a_parameter_stays(name):
+    param = nk.to_device(np.array([-np.inf, 1], "f4"))
+    getattr(nk, name)([param], 0.1).step([[0.0, 1.0]])
+    check(param, [-np.inf, getattr(reference, name.lower())(1, [1], lr=0.1)])
+
+
 def test_gradients_may_be_other_parameters():
     a, b = filled(1), filled(10)
     nk.SGD([a, b], 1).step([b, a])
@@ -142,6 +149,7 @@ def test_what_a_graph_cannot_record():
         lambda: nk.Adam(params),
         lambda: setattr(optimizer, "lr", 1),
         optimizer.state_dict,
+        lambda: optimizer.steps,
         lambda: optimizer.load_state_dict(state),
     ):
         with pytest.raises(RuntimeError, match="Adam: .* cannot be recorded"), nk.Graph():
@@ -259,7 +267,7 @@ def test_bad_arguments():
         (TypeError, "params is a.*; it takes a list", x, {}),
         (TypeError, r"params\[1\] is on the host", [x, np.ones(3, "f4")], {}),
         (TypeError, r"params\[0\] is a dict", [{"params": [x]}], {}),
-        (TypeError, r"params\[0\] is None", [None], {}),
+        (TypeError, r"params\[0\] is a NoneType", [None], {}),
         (TypeError, r"params\[0\] has type float64", [nk.zeros(3, "float64")], {}),
         (ValueError, r"params\[0\] and params\[2\] share memory", [x, half, x], {}),
         (ValueError, r"params\[0\] and params\[1\] share memory", [x[:9], x[8:]], {}),
@@ -271,6 +279,7 @@ def test_bad_arguments():
         (TypeError, "lr is '1e-3'", [x], {"lr": "1e-3"}),
         (ValueError, r"betas\[1\] is 1", [x], {"betas": (0.9, 1)}),
         (ValueError, "eps is nan", [x], {"eps": np.nan}),
+        (TypeError, "weight_decay is {0: 1}", [x], {"weight_decay": {0: 1}}),
         (ValueError, "weight_decay has 2 numbers", [x], {"weight_decay": [0, 0]}),
     ]:
         with pytest.raises(exception, match=f"AdamW: {words}"):
@@ -286,7 +295,7 @@ def test_a_bad_step_changes_nothing():
         (ValueError, "grads has 1 arrays", params[:1], {}),
         (ValueError, "grads has 0 arrays", [], {}),
         (ValueError, r"grads\[1\] has shape \(64,\)", params[:1] * 2, {}),
-        (TypeError, r"grads\[1\] is a NoneType", [params[0], None], {}),
+        (TypeError, r"grads\[1\] is None; .* frozen", [params[0], None], {}),
         (TypeError, r"grads\[1\] has type int64", [params[0], [1, 2, 3]], {}),
         (TypeError, "skip is an array", params, {"skip": params[1]}),
     ]:

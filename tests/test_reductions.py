@@ -9,11 +9,17 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.memory.walk import nest
 from nbkern.reduce.engine import geometry, plan
+from nbkern.reduce.single import Reduction
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
 TOTALS = "sum", "mean", "max", "argmax"
 LINEWISE = "softmax", "layer_norm", "rms_norm", "cross_entropy", "mse_grad"
+
+
+def forget_plans():
+    plan.plan.cache_clear()
+    Reduction._shortcut.cache_clear()
 
 
 @pytest.fixture
@@ -22,7 +28,7 @@ def small_teams(monkeypatch):
     limits = {
         "THREADS": 64,
         "RESIDENT_THREADS": 64,
-        "MOST_TURNS": 2,
+        "TURNS": (1, 2),
         "FEW_TILES": 2,
         "MOST_TILES": 3,
         "BUSY_THREADS": 32,
@@ -30,9 +36,9 @@ def small_teams(monkeypatch):
     for name, value in limits.items():
         monkeypatch.setattr(geometry, name, value)
     monkeypatch.setattr(nest, "MOST_ELEMENTS", 128)
-    plan._plan.cache_clear()
+    forget_plans()
     yield
-    plan._plan.cache_clear()
+    forget_plans()
 
 
 def verify(name, values, axis, layout="plain", out_layout=None):

@@ -61,6 +61,8 @@ class Call(Access):
             self.on_host = type(array) is not Array
         if array is not None:
             return array
+        if x is None:
+            raise TypeError(f"{self.operation}: {name} is None; it takes an array")
         try:
             array = np.asarray(x)
         except ValueError as error:
@@ -88,6 +90,8 @@ class Call(Access):
         """A float, or a device array with no axes."""
         if type(x) is int or type(x) is float or as_scalar(x) is not None:
             return float(x)
+        if x is None or isinstance(x, str):
+            raise TypeError(f"{self.operation}: {name} is {x!r}; it takes {takes}")
         on_host, array = self.on_host, self.array(name, x)
         self.on_host = on_host
         if array.size != 1:
@@ -102,8 +106,9 @@ class Call(Access):
 
     def target(self, out: Any, name: str = "out") -> AnyArray | None:
         """`out`, if there is one, as an array that may be written."""
-        if out is None:
-            return None
+        return None if out is None else self.required_target(out, name)
+
+    def required_target(self, out: Any, name: str) -> AnyArray:
         array = self._view(name, out, True)
         if array is None:
             raise TypeError(f"{self.operation}: {name} is a {type(out).__name__}; it takes an array")
@@ -127,7 +132,8 @@ class Call(Access):
         if out is None:
             return [None] * count, [None] * count
         if not (isinstance(out, tuple | list) and len(out) == count):
-            raise TypeError(f"{self.operation}: out is a {type(out).__name__}; it takes a tuple of {count} arrays")
+            got = type(out).__name__ + (f" of {len(out)}" if isinstance(out, tuple | list) else "")
+            raise TypeError(f"{self.operation}: out is a {got}; it takes a tuple of {count} arrays")
         targets = [self.target(each, f"out[{i}]") for i, each in enumerate(out)]
         if any(share_memory(*pair) for pair in itertools.combinations([t for t in targets if t is not None], 2)):
             raise ValueError(f"{self.operation}: the arrays in out overlap; it takes separate ones")
@@ -170,12 +176,11 @@ class Call(Access):
         layout: Layout,
         reads: Sequence[Array] = (),
         reads_in_step: Sequence[Array] = (),
-        name: str = "out",
     ) -> Array:
         """`target`, `require` and `result`."""
-        target = None if out is None else self.target(out, name)
+        target = None if out is None else self.required_target(out, "out")
         if target is not None:
-            self.require(target, layout.shape, layout.dtype, name)
+            self.require(target, layout.shape, layout.dtype)
         return self.result(out, target, layout, reads, reads_in_step)
 
     def deliver(self, result: AnyArray, target: AnyArray | None, out: Any) -> None:

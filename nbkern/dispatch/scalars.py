@@ -13,6 +13,7 @@ from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, Kind
 KINDS: dict[type, Kind] = {bool: bool, int: int, float: float} | {dtype.type: dtype for dtype in BY_NAME.values()}
 """What each class of scalar counts as when types are promoted."""
 
+_LARGEST = float(np.finfo(np.float32).max)
 _NUMBERS = (np.generic, int, float)
 
 
@@ -25,6 +26,16 @@ def as_scalar(x: Any) -> Any:
     if isinstance(x, np.generic):
         return BY_NAME[x.dtype.name].type(x) if x.dtype.name in BY_NAME else None
     return int(x) if isinstance(x, int) else float(x)
+
+
+def non_negative(operation: str, name: str, value: Any, below: float | None = None) -> float:
+    number = as_scalar(value[()] if isinstance(value, np.ndarray) else value)
+    if number is None:
+        raise TypeError(f"{operation}: {name} is {value!r}; it takes a number")
+    if not 0 <= float(number) < (below or _LARGEST):
+        takes = f"a number from 0 to below {below}" if below else "a finite number, 0 or more"
+        raise ValueError(f"{operation}: {name} is {value}; it takes {takes}")
+    return float(number)
 
 
 @cache

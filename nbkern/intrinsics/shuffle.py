@@ -4,9 +4,9 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from numba import cuda
+from numba import cuda, types
 
-from nbkern.intrinsics.define import SIMULATED, Function, device
+from nbkern.intrinsics.define import SIMULATED, Emit, Function, device, primitive
 from nbkern.intrinsics.unroll import repeat
 
 WARP = 32
@@ -35,12 +35,20 @@ def _twin(mode: str) -> Function:
     return shuffle
 
 
+def _resolve_signed(typingctx: Any, given: Any) -> tuple[Any, Emit]:
+    result = types.Integer.from_bitwidth(given.bitwidth) if isinstance(given, types.Integer) else given
+    return result, lambda context, builder, values: values[0]
+
+
+def _compiled(shuffle: Function) -> Function:
+    signed = primitive(_resolve_signed, lambda value: value)  # Numba's shuffles refuse unsigned integers
+    return device(lambda value, operand: type(value)(shuffle(_EVERY_LANE, signed(value), operand)))
+
+
 if SIMULATED:
     shuffle_xor, shuffle_down, shuffle_index = _twin("xor"), _twin("down"), _twin("index")
 else:
-    shuffle_xor = device(lambda value, mask: cuda.shfl_xor_sync(_EVERY_LANE, value, mask))
-    shuffle_down = device(lambda value, delta: cuda.shfl_down_sync(_EVERY_LANE, value, delta))
-    shuffle_index = device(lambda value, source: cuda.shfl_sync(_EVERY_LANE, value, source))
+    shuffle_xor, shuffle_down, shuffle_index = map(_compiled, (cuda.shfl_xor_sync, cuda.shfl_down_sync, cuda.shfl_sync))
 
 
 def nested(shuffle: Function, depth: int) -> Function:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -10,6 +10,8 @@ import numpy as np
 from nbkern.intrinsics.packs import PACK_BYTES
 
 Shape = tuple[int, ...]
+
+_ALIGNMENT = 256
 
 
 class Layout:
@@ -85,6 +87,11 @@ def dense_layout(shape: Shape, dtype: np.dtype, order: Shape | None = None) -> L
 def dense_like(source: Layout, dtype: np.dtype | None = None) -> Layout:
     """The layout of a new array with the same shape and axis order."""
     return dense_layout(source.shape, source.dtype if dtype is None else dtype, source.order)
+
+
+def side_by_side(layouts: Iterable[Layout]) -> list[int]:
+    """Well-aligned offsets for these dense arrays in one allocation, and then its size."""
+    return [0, *itertools.accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in layouts)]
 
 
 def broadcast_strides(source: Layout, shape: Shape) -> Shape:

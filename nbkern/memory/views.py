@@ -24,12 +24,17 @@ def as_axis(subject: str, axis: Any, ndim: int) -> int:
     return operator.index(axis) % ndim
 
 
+def as_one_axis(subject: str, axis: Any, ndim: int) -> Shape:
+    """As in NumPy's reductions, a scalar has nothing along axis 0 or -1."""
+    return () if ndim == 0 and type(axis) is int and axis in (0, -1) else (as_axis(subject, axis, ndim),)
+
+
 def as_axes(subject: str, axes: Any, ndim: int) -> Shape:
     """In ascending order. None is all of them."""
     if axes is None:
         return tuple(range(ndim))
     if not isinstance(axes, tuple | list):
-        return (as_axis(subject, axes, ndim),)
+        return as_one_axis(subject, axes, ndim)
     chosen = sorted({as_axis(subject, each, ndim) for each in axes})
     if len(chosen) < len(axes):
         raise ValueError(f"{subject} is {axes}; it takes each axis at most once")

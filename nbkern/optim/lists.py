@@ -1,5 +1,6 @@
 """Casts, checks and norms of whole lists of arrays."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any
@@ -19,14 +20,17 @@ from nbkern.intrinsics.shuffle import WARP
 from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.allocation import clear
 from nbkern.memory.array import Array, allocate, packed
-from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.memory.interchange import layout_of
+from nbkern.memory.layout import dense_layout, dense_like
 from nbkern.optim.engine.columns import (
     Column,
     Places,
     all_ours,
     arrays_like,
     input_column,
+    layouts_like,
     listed,
+    places_of,
     require_floats,
     require_separate,
     require_shapes,
@@ -139,44 +143,34 @@ def global_norm(arrays: Any, *, out: Any = None) -> Any:
 
 @lru_cache(maxsize=128)
 def _fits(sources: Places, targets: Places, dtype: np.dtype) -> bool:
-    """Whether there is nothing to stage or to refuse in writing the targets, apart from what this raises."""
+    """Whether the targets are simply right. If not, one has gaps or the wrong type; other faults are raised."""
     require_shapes("cast_many", "out", targets.layouts, "arrays", sources.layouts)
-    require_separate("cast_many", [f"out[{i}]" for i in range(len(targets.layouts))], targets.arrays())
+    require_separate("cast_many", [f"out[{i}]" for i in range(len(targets.layouts))], targets)
     return all(each.dense and each.dtype == dtype for each in targets.layouts)
 
 
-def _cast_results(call: Call, column: Column, dtype: np.dtype, out: Any) -> tuple[Column, list[Any] | None]:
-    """The arrays to compute into, and what the user gets, unless that is for `call.finish` to say."""
-    if out is None:
-        results = arrays_like(column, dtype)
-        for result in results if call.on_host else ():
-            call.deliver(result, None, None)
-        return Column(results), None if call.on_host else results
-    outs = listed("cast_many", "out", out)
+def _given_results(call: Call, column: Column, dtype: np.dtype, outs: Sequence[Any]) -> tuple[Column, Places]:
+    """The arrays to compute into, and where the user's lie."""
     if all_ours(outs) and not any(each.readonly for each in outs):
-        targets = Column(outs)
-        if _fits(column.places, targets.places, dtype):
+        results = Column(outs)
+        if _fits(column.places, results.places, dtype):
             call.use_all("out", [each.owner for each in outs], True)
-            return targets, list(outs)
-    if len(outs) != len(column.arrays):
-        require_shapes("cast_many", "out", outs, "arrays", column.layouts)
-    wanted = zip(outs, _like(column.places, dtype), strict=True)
-    targets = Column([call.checked_result(*each, name=f"out[{i}]") for i, each in enumerate(wanted)])
-    _fits(column.places, targets.places, dtype)
-    return targets, None
+            return results, results.places
+    targets = [call.required_target(each, f"out[{i}]") for i, each in enumerate(outs)]
+    places, layouts = places_of(targets), layouts_like(column.layouts, dtype)[0]
+    if not _fits(column.places, places, dtype):
+        for i, target in enumerate(targets):
+            call.require(target, target.shape, dtype, f"out[{i}]")
+    return Column([call.result(*each) for each in zip(outs, targets, layouts, strict=True)]), places
 
 
 @lru_cache(maxsize=128)
-def _like(sources: Places, dtype: np.dtype) -> list[Layout]:
-    return [dense_like(each, dtype) for each in sources.layouts]
-
-
-def _flag(call: Call, found_inf: Any) -> Array:
-    target = call.target(found_inf, "found_inf")
-    assert target is not None
-    if target.size != 1:
-        raise ValueError(f"cast_many: found_inf has shape {target.shape}; it takes an array of one element")
-    return call.result(found_inf, target, dense_layout(target.shape, as_dtype("found_inf", target.dtype)), keep=True)
+def _check_flag(flag: Places, *others: Places) -> None:
+    if flag.layouts[0].size != 1:
+        raise ValueError(f"cast_many: found_inf has shape {flag.layouts[0].shape}; it takes an array of one element")
+    for name, places in zip(("arrays", "out"), others, strict=False):
+        for _, i in flag.overlapping(places):
+            raise ValueError(f"cast_many: found_inf and {name}[{i}] share memory; it takes separate arrays")
 
 
 def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, found_inf: Any = None) -> list[Any]:
@@ -189,12 +183,22 @@ def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, fou
     if not is_float(dtype):
         raise TypeError(f"cast_many: dtype is {dtype}; it takes a float type")
     held, scale = FLOAT64 if dtype == FLOAT64 else held, call.factor("scale", scale)
-    results, returned = _cast_results(call, column, dtype, out)
-    flag = None if found_inf is None else _flag(call, found_inf)
+    if out is None:
+        results, others = Column(arrays_like(column, dtype)), [column.places]
+        for result in results.arrays if call.on_host else ():
+            call.deliver(result, None, None)
+    else:
+        out = listed("cast_many", "out", out)
+        results, written = _given_results(call, column, dtype, out)
+        others = [column.places, written]
+    flag = None
+    if found_inf is not None:
+        target = call.required_target(found_inf, "found_inf")
+        _check_flag(places_of([target]), *others)
+        flag = call.result(found_inf, target, dense_like(layout_of(target)), keep=True)
     if isinstance(scale, Array) and (out is not None or flag is not None):  # it may be one of those
         scale = packed(scale)
-    factor = Factor(scale, held)
-    recipe = _casting(None if flag is None else flag.dtype, held)
+    factor, recipe = Factor(scale, held), _casting(None if flag is None else flag.dtype, held)
     Planned(call, recipe, [column, results]).run(0 if flag is None else flag.address, *factor.words)
-    finished = call.finish()
-    return finished[: len(results.arrays)] if returned is None else returned
+    finished = call.finish()[: len(results.arrays)]
+    return list(out if out is not None else finished if call.on_host else results.arrays)

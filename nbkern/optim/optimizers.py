@@ -1,19 +1,19 @@
 """SGD, Adam and AdamW."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import non_negative
 from nbkern.dtypes import BOOL, FLOAT32, HALVES, INT64
 from nbkern.elementwise.cast import converted
 from nbkern.elementwise.copy import to_device
 from nbkern.elementwise.factor import Factor
 from nbkern.intrinsics.define import Function
 from nbkern.memory.allocation import zeroed
-from nbkern.memory.array import Array, allocate
+from nbkern.memory.array import Array
 from nbkern.memory.export import at_home
 from nbkern.memory.interchange import asarray
 from nbkern.memory.layout import dense_layout
@@ -29,7 +29,7 @@ from nbkern.optim.engine.columns import (
     require_shapes,
 )
 from nbkern.optim.engine.plan import Planned
-from nbkern.optim.options import checked_option, checked_options
+from nbkern.optim.options import checked_options
 from nbkern.runtime.context import current
 
 
@@ -37,9 +37,7 @@ def _kept(call: Call, name: str, given: Any, dtypes: Sequence[np.dtype]) -> Colu
     """Arrays that every step writes."""
     arrays = []
     for i, each in enumerate(listed(call.operation, name, given)):
-        if each is None:
-            raise TypeError(f"{call.operation}: {name}[{i}] is None; it takes an array")
-        target = call.target(each, f"{name}[{i}]")
+        target = call.required_target(each, f"{name}[{i}]")
         if not isinstance(target, Array):
             raise TypeError(f"{call.operation}: {name}[{i}] is on the host; it takes device arrays (see to_device)")
         if target.dtype not in dtypes:
@@ -70,15 +68,16 @@ class Optimizer:
         for column in copied:
             require_shapes(name, "copies", column.layouts, "params", self._params.layouts)
         written = [*self._params.arrays, *(copied[0].arrays if copied else ())]
-        require_separate(name, [f"{kind}[{i}]" for kind in ("params", "copies") for i in range(count)], written)
+        require_separate(
+            name, [f"{kind}[{i}]" for kind in ("params", "copies") for i in range(count)], Column(written).places
+        )
         self._options = checked_options(name, count, options)
         rule, moments = self._rule(self._options)
         self._moments = {each: Column(arrays_like(self._params, FLOAT32, zeroed)) for each in moments}
         self._columns = [self._params, *self._moments.values(), *copied]
         self._recipe = rules.stepping(rule, len(moments), bool(copied))
         self._steps = zeroed(dense_layout((), INT64))
-        self._settings = allocate(dense_layout((rules.DECAY + count,), FLOAT32))
-        self._send_options()
+        self._settings = to_device(rules.settings_for(self._options))
         everything = [self._steps, self._settings, *(x for column in self._columns for x in column.arrays)]
         self._memory = list(dict.fromkeys(each.owner for each in everything))
         self._begin = rules.BEGIN_STEP.configure(1, 1)
@@ -94,16 +93,6 @@ class Optimizer:
         if current().stream.recording:
             raise RuntimeError(f"{self._name}: {what} cannot be recorded in a graph; do it before or between replays")
 
-    def _send_options(self) -> None:
-        options = self._options
-        beta1, beta2 = options.get("betas", (0, 0))
-        log_beta1, log_beta2 = (math.log(beta) if beta else -math.inf for beta in (beta1, beta2))
-        settings = rules.Settings(
-            lr=options["lr"], momentum=options.get("momentum", 0), eps=options.get("eps", 0), beta2=beta2,
-            rest_of_beta1=1 - beta1, rest_of_beta2=1 - beta2, log_beta1=log_beta1, log_beta2=log_beta2,
-        )  # fmt: skip
-        to_device(np.array([*settings, *options["weight_decay"]], FLOAT32), out=self._settings)
-
     @property
     def lr(self) -> float:
         """The learning rate. A new one holds for all later steps, those of recorded graphs included."""
@@ -111,7 +100,7 @@ class Optimizer:
 
     @lr.setter
     def lr(self, value: float) -> None:
-        lr = checked_option(self._name, "lr", value)
+        lr = non_negative(self._name, "lr", value)
         with at_home(self._settings.owner):
             self._require_no_recording("a change of lr")
             self._settings[rules.LR] = lr
@@ -120,6 +109,7 @@ class Optimizer:
     @property
     def steps(self) -> int:
         """How many steps have been made and not skipped. It waits for them."""
+        self._require_no_recording("reading steps")
         return int(self._steps)
 
     def step(self, grads: Any, *, grad_scale: Any = 1.0, skip: Any = None) -> None:
@@ -128,6 +118,12 @@ class Optimizer:
         If the scalar `skip` is true, nothing changes. Both it and `grad_scale` may be on the device.
         """
         call = Call(f"{self._name}.step")
+        grads = listed(call.operation, "grads", grads)
+        if type(None) in map(type, grads):
+            raise TypeError(
+                f"{call.operation}: grads[{list(map(type, grads)).index(type(None))}] is None; it takes a gradient for "
+                "each parameter, so leave frozen ones out of params"
+            )
         gradients = input_column(call, "grads", grads)
         if gradients.places is not self._checked:
             require_shapes(call.operation, "grads", gradients.layouts, "params", self._params.layouts)
@@ -158,8 +154,8 @@ class Optimizer:
                 for values, moment in zip(moments[name], column.arrays, strict=True):
                     to_device(values, out=moment)
             to_device(np.array(steps, INT64), out=self._steps)
-            self._options = options
-            self._send_options()
+            to_device(rules.settings_for(options), out=self._settings)
+        self._options = options
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"{self._name}: a copy would not update the same parameters; save its state_dict() instead")

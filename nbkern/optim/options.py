@@ -1,29 +1,17 @@
 """Checks of the optimizers' options."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.scalars import as_scalar
-
-_LARGEST = float(np.finfo(np.float32).max)
-
-
-def checked_option(operation: str, name: str, value: Any, below: float | None = None) -> float:
-    number = as_scalar(value[()] if isinstance(value, np.ndarray) else value)
-    if number is None:
-        raise TypeError(f"{operation}: {name} is {value!r}; it takes a number")
-    if not 0 <= float(number) < (below or _LARGEST):
-        takes = f"a number from 0 to below {below}" if below else "a finite number, 0 or more"
-        raise ValueError(f"{operation}: {name} is {value}; it takes {takes}")
-    return float(number)
+from nbkern.dispatch.scalars import non_negative
 
 
 def _several(operation: str, name: str, values: Any, count: int, below: float | None = None) -> tuple[float, ...]:
-    if not np.iterable(values):
-        raise TypeError(f"{operation}: {name} is {values!r}; it takes {count} numbers")
-    numbers = tuple(checked_option(operation, f"{name}[{i}]", each, below) for i, each in enumerate(values))
+    if not np.iterable(values) or isinstance(values, Mapping | Set):
+        raise TypeError(f"{operation}: {name} is {values!r}; it takes a list of {count} numbers")
+    numbers = tuple(non_negative(operation, f"{name}[{i}]", each, below) for i, each in enumerate(values))
     if len(numbers) != count:
         raise ValueError(f"{operation}: {name} has {len(numbers)} numbers; it takes {count}")
     return numbers
@@ -37,7 +25,7 @@ def checked_options(operation: str, parameters: int, given: Mapping[str, Any]) -
             return _several(operation, name, value, 2, below=1)
         if name == "weight_decay" and np.iterable(value):
             return _several(operation, name, value, parameters)
-        number = checked_option(operation, name, value)
+        number = non_negative(operation, name, value)
         return (number,) * parameters if name == "weight_decay" else number
 
     return {name: checked(name, value) for name, value in given.items()}

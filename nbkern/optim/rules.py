@@ -1,7 +1,9 @@
 """The optimizers' kernels: one thread that begins a step, and the sweeps that make it."""
 
+import math
+from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import cuda
@@ -10,7 +12,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.elementwise.factor import factor_reader
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import reciprocal, root
-from nbkern.intrinsics.numbers import library
+from nbkern.intrinsics.numbers import finite, library
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.optim.engine.kernel import Sweep
@@ -18,27 +20,23 @@ from nbkern.optim.engine.plan import Recipe
 from nbkern.reduce.engine.ports import Port, reader, writer
 from nbkern.runtime.kernel import Kernel
 
-
-class Settings(NamedTuple):
-    """Float32 on the device, where a recorded graph finds new values. Each parameter's weight decay follows."""
-
-    go: float = 0
-    """This and the next three are set as a step begins."""
-    grad_scale: float = 0
-    first_correction: float = 0
-    second_correction: float = 0
-    lr: float = 0
-    momentum: float = 0
-    rest_of_beta1: float = 0
-    beta2: float = 0
-    rest_of_beta2: float = 0
-    eps: float = 0
-    log_beta1: float = 0
-    log_beta2: float = 0
+# The places of an optimizer's settings, which are float32 on the device, where a recorded graph finds new values. The
+# first four are set as a step begins. Each parameter has a decay.
+GO, GRAD_SCALE, FIRST_CORRECTION, SECOND_CORRECTION = range(4)
+LR, MOMENTUM, EPS, BETA2, REST_OF_BETA1, REST_OF_BETA2, LOG_BETA1, LOG_BETA2, DECAY = range(4, 13)
 
 
-(GO, GRAD_SCALE, FIRST_CORRECTION, SECOND_CORRECTION, LR, MOMENTUM, REST_OF_BETA1, BETA2, REST_OF_BETA2, EPS,
- LOG_BETA1, LOG_BETA2, DECAY) = range(len(Settings._fields) + 1)  # fmt: skip
+def settings_for(options: Mapping[str, Any]) -> np.ndarray:
+    settings, betas = np.zeros(DECAY + len(options["weight_decay"]), FLOAT32), np.array(options.get("betas", (0, 0)))
+    settings[[LR, MOMENTUM, EPS]] = [options.get(name, 0) for name in ("lr", "momentum", "eps")]
+    settings[BETA2], settings[[REST_OF_BETA1, REST_OF_BETA2]], settings[DECAY:] = (
+        betas[1],
+        1 - betas,
+        options["weight_decay"],
+    )
+    settings[[LOG_BETA1, LOG_BETA2]] = [math.log(beta) if beta else -math.inf for beta in betas]
+    return settings
+
 
 _ZERO, _ONE = np.float32(0), np.float32(1)
 _FOUR = Port(FLOAT32, 4, True, True)
@@ -48,7 +46,7 @@ _read_settings, _read_one, _write_four = (
     writer(_FOUR, 4, FLOAT32),
 )
 _load_count, _store_count, _load_flag = load(8, 1), store(8, 1), load(1, 1, True)
-_factor, _single = factor_reader(FLOAT32), as_plain(FLOAT32)
+_factor, _single, _finite = factor_reader(FLOAT32), as_plain(FLOAT32), finite(FLOAT32)
 _sqrt, _expm1, _count = library("sqrt", FLOAT32), library("expm1", FLOAT32), as_plain(np.dtype(np.uint64))
 
 
@@ -74,14 +72,19 @@ def _prepare(words: Any, index: Any) -> Any:
 
 
 @device
+def _decay(state: Any, settings: Any) -> Any:
+    return settings[DECAY] * _finite(state[0])  # so that a mask of -inf in a parameter does not become NaN
+
+
+@device
 def sgd(gradient: Any, state: Any, settings: Any) -> Any:
-    return (state[0] - settings[LR] * (gradient + settings[DECAY] * state[0]),)
+    return (state[0] - settings[LR] * (gradient + _decay(state, settings)),)
 
 
 @device
 def sgd_with_momentum(gradient: Any, state: Any, settings: Any) -> Any:
     parameter, velocity = state
-    velocity = settings[MOMENTUM] * velocity + (gradient + settings[DECAY] * parameter)
+    velocity = settings[MOMENTUM] * velocity + (gradient + _decay(state, settings))
     return parameter - settings[LR] * velocity, velocity
 
 
@@ -95,8 +98,8 @@ def _adam(gradient: Any, state: Any, settings: Any, shrinkage: Any) -> Any:
     return parameter - settings[LR] * (direction + shrinkage), mean, square
 
 
-adam = device(lambda gradient, state, settings: _adam(gradient + settings[DECAY] * state[0], state, settings, _ZERO))
-adamw = device(lambda gradient, state, settings: _adam(gradient, state, settings, settings[DECAY] * state[0]))
+adam = device(lambda gradient, state, settings: _adam(gradient + _decay(state, settings), state, settings, _ZERO))
+adamw = device(lambda gradient, state, settings: _adam(gradient, state, settings, _decay(state, settings)))
 
 
 @cache

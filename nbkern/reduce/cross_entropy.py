@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from functools import cache, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,11 +11,12 @@ from nbkern.dtypes import INT64
 from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import device
-from nbkern.intrinsics.numbers import library, maximum, quick_inverse
+from nbkern.intrinsics.numbers import last_marked, library, maximum, quick_inverse
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import in_turn, repeat
+from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, allocate
-from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.memory.interchange import layout_of
+from nbkern.memory.layout import Layout, Shape, dense_layout, dense_like
 from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss_returned
 from nbkern.reduce.engine.fold import Fold, add_states, termwise
 from nbkern.reduce.engine.plan import run
@@ -39,7 +40,7 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
     """The state is the other classes' exponentials, and then the label's logit.
 
     Were the label's term in the sum, a confident prediction's loss and gradient would be lost in rounding it. The
-    settings are the number of classes, the ignored label, each line's weight, and the gradient's scale.
+    settings are the number of classes, the ignored label, and the gradient's scale.
     """
     terms, difference, weight = exponentials(held), below(held), weigher(held)
     (masked, zero), gather_others = terms.identity, terms.gather
@@ -47,7 +48,6 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
     exp, log1p, inverse = library("exp", held), library("log1p", held), quick_inverse(held)
     other = device(lambda element, line: (element[0], masked if _is_label(element, line) else element[1]))
     others, marked = repeat(other), repeat(device(lambda element, line: (_is_label(element, line), element[1])))
-    last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
@@ -60,15 +60,15 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
         rest, mine = state[1] * exp(difference(state[0], top)), exp(difference(state[2], top))
         loss, scale = (
             log1p(rest + (mine - one)) - difference(state[2], top),
-            settings[2] * settings[3] * inverse(rest + mine),
+            settings[2] * inverse(rest + mine),
         )
         if label == settings[1]:
             loss = scale = zero
         elif not (0 <= label < settings[0] and top > masked):
             loss = scale = nan
         if with_gradient:
-            return loss * settings[2], top, scale, zero - rest * scale
-        return (loss * settings[2],)
+            return loss, top, scale, zero - rest * scale
+        return (loss,)
 
     @device
     def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:
@@ -81,28 +81,48 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
         gather=gather,
         finish=finish,
         emit=emit if with_gradient else None,
-        prepare=device(lambda words: (words[0], words[1], factor(words[2:4]), factor(words[4:]))),
+        prepare=device(lambda words: (words[0], words[1], factor(words[2:4]) * factor(words[4:]))),
         words=6,
         labels=1,
         summary=(held,) * 3 * with_gradient,
     )
 
 
+_counts = device(lambda element, ignored: _as_label(element[0][0] & (_as_label(element[1]) != ignored[0])))
+
+
 @cache
 def _weighing(held: np.dtype) -> Fold:
     """One over the number of labels that differ from its word."""
-    convert, nothing, one = as_plain(held), (np.int64(0),), held.type(1)
-    term = device(lambda element, line, ignored: (_as_label(element[0][0] & (_as_label(element[1]) != ignored[0])),))
+    convert, one = as_plain(held), held.type(1)
+    gather = termwise(device(lambda element, line, ignored: (_counts(element, ignored),)), add_states)
     finish = device(lambda state, line, ignored: (one / convert(state[0]),))
-    gather = termwise(term, add_states)
-    return Fold(nothing, gather, add_states, finish=finish, prepare=device(lambda words: words), words=1)
+    return Fold((np.int64(0),), gather, add_states, finish=finish, words=1)
+
+
+@cache
+def _averaging_counted(held: np.dtype) -> Fold:
+    """Its inputs are the labels and their losses, and its word is the ignored label."""
+    convert = as_plain(held)
+    gather = termwise(device(lambda element, line, ignored: (_counts(element, ignored), element[2])), add_states)
+    finish = device(lambda state, line, ignored: (state[1] / convert(state[0]),))
+    return Fold((np.int64(0), held.type(0)), gather, add_states, padding=(0, 0), finish=finish, words=1)
+
+
+class _Task(NamedTuple):
+    fold: Fold
+    axes: Shape
+    lines: Layout
+    """That of the lines' losses."""
+    number: Layout
+    gradient: Layout | None
 
 
 @lru_cache(maxsize=1024)
-def _layouts(operation: str, name: str, logits: Layout, axis: int) -> tuple[Layout, Layout]:
-    """Those of the lines' losses and of one number."""
-    held = held_as(operation, name, logits.dtype)
-    return without_axes(logits, (axis,), held), dense_layout((), held)
+def _analyze(operation: str, name: str, logits: Layout, with_gradient: bool) -> _Task:
+    held, axes = held_as(operation, name, logits.dtype), (min(1, len(logits.shape) - 1),)
+    gradient = dense_like(logits) if with_gradient else None
+    return _Task(_fold(held, with_gradient), axes, without_axes(logits, axes, held), dense_layout((), held), gradient)
 
 
 def against_labels(
@@ -111,26 +131,38 @@ def against_labels(
 ) -> Any:  # fmt: skip
     """The rest of a call whose logits and labels agree. The classes are axis 1, or the only axis."""
     check_reduction(call.operation, reduction)
-    axis, everything = min(1, logits.ndim - 1), tuple(range(labels.ndim))
-    lines, number = _layouts(call.operation, name, logits.layout, axis)
-    held = number.dtype
+    fold, axes, lines, number, gradient = _analyze(call.operation, name, logits.layout, bool(return_grad))
+    held, count, everything = number.dtype, lines.size, tuple(range(len(lines.shape)))
     scale = Factor(call.factor("grad_scale", grad_scale), held)
-    loss, gradients = loss_results(
-        call, out, lines if reduction == "none" else number, dense_like(logits.layout) if return_grad else None,
-        scale.reads if ignored is None else [labels, *scale.reads], [logits],
-    )  # fmt: skip
-    weight: float | Array = 1 / (labels.size or 1) if reduction == "mean" else 1.0
-    if reduction == "mean" and ignored is not None:
+    reads = scale.reads if ignored is None else [labels, *scale.reads]
+    loss, gradients = loss_results(call, out, lines if reduction == "none" else number, gradient, reads, [logits])
+    weight: float | Array = 1 / (count or 1) if reduction == "mean" else 1.0
+    if reduction == "mean" and ignored is not None and gradients:
         weight = allocate(number, call.stream)
         run(call, _weighing(held), everything, (labels, weight), (ignored,))
     losses = loss if reduction == "none" else allocate(lines, call.stream)
-    words = logits.shape[axis], -1 if ignored is None else ignored, *Factor(weight, held).words, *scale.words
-    run(call, _fold(held, bool(return_grad)), (axis,), (labels, logits, *gradients, losses), words)
-    if reduction == "mean" and not labels.size:
-        run(call, averaging(held), everything, (losses, loss), (0,))
-    elif reduction != "none":
+    words = logits.layout.shape[axes[0]], -1 if ignored is None else ignored, *Factor(weight, held).words, *scale.words
+    run(call, fold, axes, (labels, logits, *gradients, losses), words)
+    if reduction == "sum":
         run(call, summing(held), everything, (losses, loss))
+    elif reduction == "mean" and ignored is None:
+        run(call, averaging(held), everything, (losses, loss), (count,))
+    elif reduction == "mean" and ignored is not None:
+        run(call, _averaging_counted(held), everything, (labels, losses, loss), (ignored,))
     return loss_returned(call)
+
+
+@lru_cache(maxsize=1024)
+def _classes(logits: Layout, labels: Layout) -> int:
+    if not logits.shape:
+        raise ValueError("cross_entropy: logits has shape (); it takes (C,), (N, C) or (N, C, ...)")
+    if labels.dtype.kind not in "iu":
+        raise TypeError(f"cross_entropy: labels has type {labels.dtype}; it takes integer class indices")
+    axis = min(1, len(logits.shape) - 1)
+    wanted = logits.shape[:axis] + logits.shape[axis + 1 :]
+    if labels.shape != wanted:
+        raise ValueError(f"cross_entropy: labels has shape {labels.shape}; logits, {logits.shape}, takes {wanted}")
+    return logits.shape[axis]
 
 
 def cross_entropy(
@@ -149,15 +181,8 @@ def cross_entropy(
     """
     call = Call("cross_entropy")
     logits, labels = call.input("logits", logits), call.array("labels", labels)
-    if not logits.ndim:
-        raise ValueError("cross_entropy: logits has shape (); it takes (C,), (N, C) or (N, C, ...)")
-    if labels.dtype.kind not in "iu":
-        raise TypeError(f"cross_entropy: labels has type {labels.dtype}; it takes integer class indices")
-    axis = min(1, logits.ndim - 1)
-    classes, wanted = logits.shape[axis], logits.shape[:axis] + logits.shape[axis + 1 :]
-    if labels.shape != wanted:
-        raise ValueError(f"cross_entropy: labels has shape {labels.shape}; logits, {logits.shape}, takes {wanted}")
-    if isinstance(ignore_index, bool) or not isinstance(ignore_index, int | np.integer):
+    classes = _classes(logits.layout, layout_of(labels))
+    if isinstance(ignore_index, bool) or not isinstance(ignore_index, (int, np.integer)):
         raise TypeError(f"cross_entropy: ignore_index is {ignore_index!r}; it takes an integer")
     ignored = int(ignore_index)
     if not -(2**63) <= ignored < 2**63:

@@ -2,29 +2,28 @@
 
 import math
 from dataclasses import replace
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.call import Call
-from nbkern.dispatch.scalars import float_word
+from nbkern.dispatch.scalars import float_word, non_negative
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import from_bits
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.numbers import binade, finite, maximum, quick_inverse, quick_sqrt
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
-from nbkern.memory.layout import Layout, Shape, dense_like
+from nbkern.memory.layout import Layout, dense_like
 from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Fold
-from nbkern.reduce.engine.plan import run
 from nbkern.reduce.moments import deviations, pivoter, squares
+from nbkern.reduce.single import Reduction, Task
 
 
 @cache
 def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
-    """Its settings are the least size, the weight of each element, and `eps`."""
+    """Its settings are the least size, the weight of each element, and the root of `eps`."""
     unit, bound, convert = binade(held)[1], finite(held), as_plain(held)
     sqrt, inverse, greater = quick_sqrt(held), quick_inverse(held), maximum(held)
 
@@ -37,7 +36,7 @@ def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
             drift = state[3] * inverse(state[1])
             drift += (state[3] - drift * state[1]) * inverse(state[1])  # now exact for a constant line
             variance = greater(state[4] - drift * state[3], zero) * inverse(state[1])
-        gain = inverse(sqrt(variance + settings[2] * scale * scale))
+        gain = inverse(sqrt(variance + (settings[2] * scale) * (settings[2] * scale)))
         if centred:
             # In units of a huge size eps vanishes, and a constant line would be 0 / 0.
             gain = zero if variance == zero and state[0] > settings[0] and settings[2] > zero else gain
@@ -67,8 +66,7 @@ def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
     )
 
 
-@lru_cache(maxsize=1024)
-def _analyze(operation: str, x: Layout, weight: Layout | None, bias: Layout | None, eps: float) -> tuple[Fold, Shape]:
+def _analyze(operation: str, x: Layout, weight: Layout | None, bias: Layout | None, eps: Any) -> Task:
     held = held_as(operation, "x", x.dtype)
     if not x.shape:
         raise ValueError(f"{operation}: x has shape (); it takes at least one axis")
@@ -77,33 +75,22 @@ def _analyze(operation: str, x: Layout, weight: Layout | None, bias: Layout | No
             refuse_fp8(operation, [name], [side.dtype])
             if side.shape != x.shape[-1:]:
                 raise ValueError(f"{operation}: {name} has shape {side.shape}; x, {x.shape}, takes {x.shape[-1:]}")
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"{operation}: eps is {eps}; it takes a finite number, 0 or more")
+    eps = non_negative(operation, "eps", eps)
     centred, length = operation == "layer_norm", x.shape[-1] or 1
     each = 0.5 ** (2 * length).bit_length() if centred else 1 / length
-    settings = max(math.sqrt(eps), float(np.finfo(held).smallest_normal)), each, eps
-    return _fold(held, centred, bool(weight), bool(bias)), tuple(map(float_word(held), settings))
+    settings = max(math.sqrt(eps), float(np.finfo(held).smallest_normal)), each, math.sqrt(eps)
+    fold = _fold(held, centred, bool(weight), bool(bias))
+    return Task(fold, (len(x.shape) - 1,), dense_like(x), tuple(map(float_word(held), settings)))
 
 
-def _normalize(operation: str, x: Any, weight: Any, bias: Any, eps: Any, out: Any) -> Any:
-    call = Call(operation)
-    x = call.input("x", x)
-    weight = None if weight is None else call.input("weight", weight)
-    bias = None if bias is None else call.input("bias", bias)
-    sides = [each for each in (weight, bias) if each is not None]
-    fold, words = _analyze(
-        operation, x.layout, None if weight is None else weight.layout, None if bias is None else bias.layout,
-        call.number("eps", eps),
-    )  # fmt: skip
-    run(call, fold, (x.ndim - 1,), (x, *sides, call.checked_result(out, dense_like(x.layout), sides, (x,))), words)
-    return call.finish()[0]
+_RMS_NORM, _LAYER_NORM = (Reduction(name, ("x", "weight", "bias"), _analyze) for name in ("rms_norm", "layer_norm"))
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
     """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
-    return _normalize("rms_norm", x, weight, None, eps, out)
+    return _RMS_NORM.apply((x, weight, None), (eps,), out)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None) -> Any:
     """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
-    return _normalize("layer_norm", x, weight, bias, eps, out)
+    return _LAYER_NORM.apply((x, weight, bias), (eps,), out)

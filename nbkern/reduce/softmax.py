@@ -6,15 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.call import Call
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import fmin, maximum, quick_exp, quick_inverse, total
 from nbkern.intrinsics.unroll import pairwise, repeat
-from nbkern.memory.layout import dense_like
-from nbkern.memory.views import as_axis
+from nbkern.memory.layout import Layout, dense_like
+from nbkern.memory.views import as_one_axis
 from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Basis, Fold, add_states
-from nbkern.reduce.engine.plan import run
+from nbkern.reduce.single import Reduction, Task
 
 
 @cache
@@ -61,10 +60,14 @@ def _fold(held: np.dtype) -> Fold:
     )
 
 
+def _analyze(operation: str, x: Layout, axis: Any) -> Task:
+    fold = _fold(held_as(operation, "x", x.dtype))
+    return Task(fold, as_one_axis("softmax: axis", axis, len(x.shape)), dense_like(x))
+
+
+_SOFTMAX = Reduction("softmax", ("x",), _analyze)
+
+
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Any:
     """`exp(x) / sum(exp(x))` along `axis`. A line with NaN, or with nothing but `-inf`, becomes NaN."""
-    call = Call("softmax")
-    x = call.input("x", x)
-    fold, axes = _fold(held_as("softmax", "x", x.dtype)), (as_axis("softmax: axis", axis, x.ndim),)
-    run(call, fold, axes, (x, call.checked_result(out, dense_like(x.layout), (), (x,))))
-    return call.finish()[0]
+    return _SOFTMAX.apply((x,), (axis,), out)

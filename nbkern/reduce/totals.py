@@ -1,23 +1,22 @@
 """Sums, means and maxima along any axes."""
 
 import math
-from functools import cache, lru_cache
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.call import Call
 from nbkern.dtypes import FLOAT64, INT32, INT64, UINT64, computed_as, is_float
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import maximum
+from nbkern.intrinsics.numbers import last_marked, maximum
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
+from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.layout import Layout, Shape, dense_layout
-from nbkern.memory.views import as_axes, as_axis
+from nbkern.memory.views import as_axes, as_one_axis
 from nbkern.reduce.engine.fold import Fold, add_states, termwise
-from nbkern.reduce.engine.plan import run
+from nbkern.reduce.single import Reduction, Task
 
 
 def _of_values(held: np.dtype, combine: Function, identity: Any, **more: Any) -> Fold:
@@ -36,7 +35,7 @@ def averaging(held: np.dtype) -> Fold:
     """Its word is the number of elements."""
     convert = as_plain(held)
     finish = device(lambda state, line, count: (state[0] / convert(count[0]),))
-    return _of_values(held, add_states, 0, finish=finish, prepare=device(lambda words: words), words=1)
+    return _of_values(held, add_states, 0, finish=finish, words=1)
 
 
 def _lowest(held: np.dtype) -> Any:
@@ -57,7 +56,6 @@ def _place_of_greatest(held: np.dtype) -> Fold:
     values, greatest = repeat(device(lambda element: convert(element[1]))), pairwise(maximum(held))
     offsets = repeat(device(lambda element: u32(element[0][1] + element[0][2])))
     marked = repeat(device(lambda value, offset, top: ((value == top) | (value != value), offset)), 2)
-    last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
@@ -90,44 +88,37 @@ def without_axes(source: Layout, axes: Shape, dtype: np.dtype, keepdims: bool = 
     return dense_layout(shape, dtype, tuple(kept.index(axis) for axis in source.order if axis in kept))
 
 
-@lru_cache(maxsize=1024)
-def _analyze(operation: str, x: Layout, axes: Shape, keepdims: bool) -> tuple[Fold, Layout, Shape]:
-    fold, dtype = _fold(operation, x.dtype)
-    count = math.prod(x.shape[axis] for axis in axes)
+def _analyze(operation: str, x: Layout, axis: Any, keepdims: Any) -> Task:
+    if not isinstance(keepdims, int | np.bool_):
+        raise TypeError(f"{operation}: keepdims is {keepdims!r}; it takes True or False")
+    find = as_one_axis if operation == "argmax" and axis is not None else as_axes
+    axes, (fold, dtype) = find(f"{operation}: axis", axis, len(x.shape)), _fold(operation, x.dtype)
+    count, result = math.prod(x.shape[axis] for axis in axes), without_axes(x, axes, dtype, bool(keepdims))
     if count == 0 and operation in ("max", "argmax"):
         raise ValueError(f"{operation}: x has shape {x.shape}; it takes at least one element along the axes {axes}")
-    return fold, without_axes(x, axes, dtype, keepdims), (count,) * fold.words
+    if operation == "argmax" and len(axes) > 1:
+        return Task(fold, (0,), result, flat=True)
+    return Task(fold, axes, result, (count,) * fold.words)
 
 
-def _total(operation: str, x: Any, axis: Any, keepdims: Any, out: Any) -> Any:
-    call = Call(operation)
-    x = call.input("x", x)
-    if operation == "argmax" and axis is not None:
-        as_axis("argmax: axis", axis, x.ndim)
-    axes = as_axes(f"{operation}: axis", axis, len(x.layout.shape))
-    fold, layout, words = _analyze(operation, x.layout, axes, bool(keepdims))
-    result = call.checked_result(out, layout, (x,))
-    if operation == "argmax" and len(axes) > 1:  # it counts in C order
-        x, axes, result = x.reshape(-1), (0,), result.reshape(())
-    run(call, fold, axes, (x, result), words)
-    return call.finish()[0]
+_SUM, _MEAN, _MAX, _ARGMAX = (Reduction(name, ("x",), _analyze) for name in ("sum", "mean", "max", "argmax"))
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
     """The sum along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and 64-bit for integers."""
-    return _total("sum", x, axis, keepdims, out)
+    return _SUM.apply((x,), (axis, keepdims), out)
 
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
     """The mean along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and float64 for integers."""
-    return _total("mean", x, axis, keepdims, out)
+    return _MEAN.apply((x,), (axis, keepdims), out)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
     """The greatest element along an axis, a tuple of axes, or all; NaN if there is one."""
-    return _total("max", x, axis, keepdims, out)
+    return _MAX.apply((x,), (axis, keepdims), out)
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, out: Any = None) -> Any:
     """The int64 index of the first NaN or else the first greatest element, along `axis` or in C order."""
-    return _total("argmax", x, axis, keepdims, out)
+    return _ARGMAX.apply((x,), (axis, keepdims), out)

@@ -115,7 +115,7 @@ def _log_softmax(x: Any, axis: int) -> np.ndarray:
 
 
 def softmax(x: Any, axis: int = -1) -> np.ndarray:
-    return np.exp(_log_softmax(x, axis))
+    return np.exp(_log_softmax(np.atleast_1d(x), axis)).reshape(np.shape(x))
 
 
 @np.errstate(all="ignore")

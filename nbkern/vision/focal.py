@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import non_negative
 from nbkern.dtypes import FLOAT32, Kind
 from nbkern.elementwise.engine import Body, Map
 from nbkern.intrinsics.convert import decoder, encoder
@@ -99,11 +100,9 @@ def sigmoid_focal_loss(
     logits, targets = call.array("logits", logits), call.array("targets", targets)
     if targets.shape != logits.shape:
         raise ValueError(f"{_NAME}: targets has shape {targets.shape}; it takes that of logits, {logits.shape}")
-    alpha, gamma = call.number("alpha", alpha), call.number("gamma", gamma)
+    alpha, gamma = call.number("alpha", alpha), non_negative(_NAME, "gamma", gamma)
     if not alpha <= 1:
         raise ValueError(f"{_NAME}: alpha is {alpha}; it takes 0 to 1, or -1 for no weighting")
-    if not 0 <= gamma < math.inf:
-        raise ValueError(f"{_NAME}: gamma is {gamma}; it takes a finite number, 0 or more")
     check_reduction(_NAME, reduction)
     if reduction == "none":
         operands = logits, targets, alpha, gamma, call.factor("grad_scale", grad_scale)

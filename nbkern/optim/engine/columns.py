@@ -1,36 +1,55 @@
 """Lists of arrays, as arguments and as results."""
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from nbkern.dispatch.call import Call
+from nbkern.dispatch.call import AnyArray, Call
 from nbkern.dispatch.overlap import overlaps
 from nbkern.dtypes import is_float
 from nbkern.memory.array import Array, allocate
-from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.memory.interchange import layout_of
+from nbkern.memory.layout import Layout, dense_layout, dense_like, side_by_side
 from nbkern.runtime.usage import Memory
 
-_ALIGNMENT = 256
+_NOBODY = Memory()
 
 
 class Places:
     """Where a list's arrays lie. They come from `_places`, which shares them, so they hash by identity."""
 
-    __slots__ = ("addresses", "layouts")
-
     def __init__(self, layouts: tuple[Layout, ...], addresses: tuple[int, ...]) -> None:
         self.layouts, self.addresses = layouts, addresses
 
-    def arrays(self) -> list[Array]:
-        """They serve only to compare addresses."""
-        nobody = Memory()
-        return [Array(address, layout, nobody) for address, layout in zip(self.addresses, self.layouts, strict=True)]
+    def array(self, i: int) -> Array:
+        """It serves only to compare addresses."""
+        return Array(self.addresses[i], self.layouts[i], _NOBODY)
+
+    @cached_property
+    def spans(self) -> tuple[np.ndarray, np.ndarray]:
+        """The addresses at which the arrays begin and end."""
+        at = np.array(self.addresses, np.int64)
+        return at + [each.low for each in self.layouts], at + [each.high for each in self.layouts]
+
+    def overlapping(self, other: "Places") -> Iterator[tuple[int, int]]:
+        """Pairs of indices, its own and the other's. Only arrays whose spans may meet are compared."""
+        starts, ends = other.spans
+        order = starts.argsort()
+        first = np.maximum.accumulate(ends[order]).searchsorted(self.spans[0], "right")
+        last = starts[order].searchsorted(self.spans[1])
+        for i in np.flatnonzero(first < last).tolist():
+            yield from ((i, j) for j in order[first[i] : last[i]].tolist() if overlaps(self.array(i), other.array(j)))
 
 
 _places = lru_cache(maxsize=256)(Places)
+
+
+def places_of(arrays: Sequence[AnyArray]) -> Places:
+    """Host and device addresses never coincide, so it takes both."""
+    addresses = tuple(x.address if isinstance(x, Array) else x.ctypes.data for x in arrays)
+    return _places(tuple(map(layout_of, arrays)), addresses)
 
 
 class Column:
@@ -67,37 +86,24 @@ def input_column(call: Call, name: str, given: Any) -> Column:
     return Column(given)
 
 
-@lru_cache(maxsize=64)
-def _side_by_side(sources: tuple[Layout, ...], dtype: np.dtype) -> tuple[Layout, list[tuple[int, Layout]]]:
-    size, parts = 0, []
-    for source in sources:
-        parts.append((size, dense_like(source, dtype)))
-        size += -(-parts[-1][1].nbytes // _ALIGNMENT) * _ALIGNMENT
-    return dense_layout((size // dtype.itemsize,), dtype), parts
+@lru_cache(maxsize=128)
+def layouts_like(sources: tuple[Layout, ...], dtype: np.dtype) -> tuple[list[Layout], list[int]]:
+    """Those of new arrays with these shapes and axis orders, and their offsets and size in one allocation."""
+    layouts = [dense_like(each, dtype) for each in sources]
+    return layouts, side_by_side(layouts)
 
 
 def arrays_like(column: Column, dtype: np.dtype, make: Callable[[Layout], Array] = allocate) -> list[Array]:
-    """New arrays of these shapes and axis orders, in one allocation."""
-    whole, parts = _side_by_side(column.layouts, dtype)
-    block = make(whole)
-    return [Array(block.address + offset, layout, block.owner) for offset, layout in parts]
+    layouts, offsets = layouts_like(column.layouts, dtype)
+    block = make(dense_layout((offsets[-1] // dtype.itemsize,), dtype))
+    address, owner = block.address, block.owner
+    return [Array(address + offset, layout, owner) for offset, layout in zip(offsets, layouts, strict=False)]
 
 
-def overlapping(arrays: Sequence[Array]) -> Iterator[tuple[int, int]]:
-    """Pairs of indices, the lower first. Only arrays whose spans meet are compared."""
-    spans = [(x.address + x.layout.low, x.address + x.layout.high, i) for i, x in enumerate(arrays) if x.layout.size]
-    still_open: list[tuple[int, int]] = []
-    for start, end, i in sorted(spans):
-        still_open = [each for each in still_open if each[0] > start]
-        for _, j in still_open:
-            if overlaps(arrays[i], arrays[j]):
-                yield min(i, j), max(i, j)
-        still_open.append((end, i))
-
-
-def require_separate(operation: str, names: Sequence[str], arrays: Sequence[Array]) -> None:
-    for i, j in overlapping(arrays):
-        raise ValueError(f"{operation}: {names[i]} and {names[j]} share memory; it takes separate arrays")
+def require_separate(operation: str, names: Sequence[str], places: Places) -> None:
+    for i, j in places.overlapping(places):
+        if i != j:
+            raise ValueError(f"{operation}: {names[i]} and {names[j]} share memory; it takes separate arrays")
 
 
 def require_floats(operation: str, name: str, layouts: Sequence[Layout]) -> None:

@@ -1,5 +1,6 @@
 """Tables and launches for lists of arrays."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from nbkern.dispatch.overlap import same_elements
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.layout import Layout, dense_like
 from nbkern.memory.transfer import upload
-from nbkern.optim.engine.columns import Column, Places, overlapping
+from nbkern.optim.engine.columns import Column, Places
 from nbkern.optim.engine.kernel import THREADS, Sweep, chunk_for, kernel
 from nbkern.runtime.context import aside
 from nbkern.runtime.devices import Device
@@ -80,15 +81,12 @@ class _Tables(NamedTuple):
 
 @lru_cache(maxsize=_MOST_TABLES)
 def _tables(recipe: Recipe, device: Device, *columns: Places) -> _Tables:
-    shapes, count = _shapes(recipe, device, tuple([each.layouts for each in columns])), len(columns[0].layouts)
+    shapes = _shapes(recipe, device, tuple([each.layouts for each in columns]))
     staged = set(shapes.crooked)
-    if shapes.writes:
-        arrays = [array for each in columns for array in each.arrays()]
-        for i, j in overlapping(arrays):
-            first, second = divmod(i, count), divmod(j, count)
-            in_place = first[1] == second[1] and same_elements(arrays[i], arrays[j])
-            if first[0] < shapes.lead <= second[0] and not in_place:
-                staged.add(first)
+    for (c, read), written in itertools.product(enumerate(columns[: shapes.lead]), columns[shapes.lead :]):
+        for i, j in read.overlapping(written):
+            if not (i == j and same_elements(read.array(i), written.array(j))):
+                staged.add((c, i))
     if staged:
         return _Tables(shapes, [], sorted(staged))
     by_row = np.array([each.addresses for each in columns], np.int64).T

@@ -10,7 +10,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.unroll import pairwise, repeat
 
-no_settings = device(lambda words: ())
+_as_given = device(lambda words: words)
 _whole_state = device(lambda state, line, settings: state)
 
 
@@ -55,7 +55,7 @@ class Fold:
     """`(element, (_, *sides), line + summary, settings)` to the element's output."""
     emitted: np.dtype = FLOAT32
     """The type that `emit` gives."""
-    prepare: Function = no_settings
+    prepare: Function = _as_given
     words: int = 0
     labels: int = 0
     sides: int = 0

@@ -22,11 +22,10 @@ LONG_LINE = 192 << 10
 BYTES_IN_FLIGHT = 64
 """For each thread."""
 MOST_ELEMENTS = 32
-MOST_TURNS = 16
+TURNS = 1, 2, 3, 4, 5, 6, 8, 12, 16
 MOST_LINES = 8
 SECTOR = 32
 """The bytes in which the cache reads and writes. A team's accesses should cover one."""
-SHORTEST_REQUEST = 32
 RAGGED_PACKS = 4
 """Times the width: with fewer packs, a team has too few threads for the elements outside them."""
 
@@ -106,7 +105,8 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
     # States are few, and their number follows the data's size, so one variant serves them all.
     width, ragged = (1, False) if fold.of_states else _widest(operands[lead], nest, lead, along, length)
     sizes = [each.dtype.itemsize for each in operands[first:sides]]
-    most = min(_power_of_two(BYTES_IN_FLIGHT // (width * sum(sizes))), MOST_ELEMENTS // width, MOST_TURNS)
+    room = min(BYTES_IN_FLIGHT // (width * sum(sizes)), MOST_ELEMENTS // width)
+    most = max(each for each in TURNS if each <= max(room, 1))
     packs, size = max(1, part // width if along else part), part * sizes[0]
     beside, fewest, threads = 1, 1, THREADS
     if not along:
@@ -114,13 +114,13 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
     elif ragged:
         fewest = 2 * width
     elif fold.emit or size > SECTOR:
-        fewest = min(packs, SHORTEST_REQUEST // (width * sizes[0]))
+        fewest = min(_power_of_two(packs + 2) // 4 or 1, SECTOR // (width * sizes[0]))  # two packs or more for each
     if along and (fold.summary or fold.of_states):
         threads = MOST_THREADS if size >= LONG_LINE and not ragged and not fold.of_states else RESIDENT_THREADS
     span = beside * max(fewest, -(-packs // most))
     span = _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
     streamed, team = span > threads or fold.of_states, min(span, threads) // beside
-    turns = most if streamed else _power_of_two(-(-packs // team))
+    turns = most if streamed else next(each for each in TURNS if each * team >= packs)
     return Geometry(Variant(along, width, turns, ragged, streamed, threads), beside, team, nest)
 
 

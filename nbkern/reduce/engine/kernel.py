@@ -18,7 +18,6 @@ from nbkern.reduce.engine.ports import Port, element_reader, reader, tile_reader
 from nbkern.reduce.engine.team import converger
 from nbkern.runtime.kernel import Kernel
 
-BRANCHY = False
 REGISTERS = 64
 """Left to itself the assembler takes more than a fold with a summary needs, and fewer lines are then in flight."""
 
@@ -52,17 +51,14 @@ def _emitter(fold: Fold, ports: tuple[Port, ...], width: int, along: bool) -> Fu
     assert fold.emit
     read, write = element_reader(ports[:-1], width, along), writer(ports[-1], width, fold.emitted)
     compute, spread = repeat(fold.emit, 3), repeat(device(lambda lane, lines: lines))
-    BRANCH = BRANCHY
+    skips = fold.sides > 0  # then a branch costs less than guarding and filling each load
     lanes = tuple(range(width if along else 1))
 
     @device
     def emit_pack(pack: Any, places: Any, lines: Any, settings: Any) -> None:
         valid, offset, _ = pack[0][0]
-        if BRANCH:
-            if valid:
-                outputs = compute(pack, read(places[:-1], offset, True), flatten(spread(lanes, lines)), settings)
-                write(places[-1], outputs, offset, True)
-        else:
+        if valid or not skips:
+            valid |= skips
             outputs = compute(pack, read(places[:-1], offset, valid), flatten(spread(lanes, lines)), settings)
             write(places[-1], outputs, offset, valid)
 

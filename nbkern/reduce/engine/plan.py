@@ -11,7 +11,7 @@ from nbkern.intrinsics.division import divisor
 from nbkern.intrinsics.shuffle import WARP
 from nbkern.memory.array import Array
 from nbkern.memory.device_pool import Allocation
-from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_strides
+from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, side_by_side
 from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine import geometry
 from nbkern.reduce.engine.fold import Fold, emitting, gathering, merging
@@ -22,17 +22,16 @@ from nbkern.runtime.kernel import Launch
 
 _SHORTEST_FIRST_AXIS = 16
 """Of several axes, the innermost is reduced first unless it is shorter than this, and would leave too many states."""
-_ALIGNMENT = 256
 
 
 def run(call: Call, fold: Fold, axes: Shape, arrays: Sequence[Array], words: Sequence[int] = ()) -> None:
     """Queues the reduction of the fold's arrays, which are known to be right."""
-    launch = _plan(fold, axes, call.stream.device.multiprocessors, *[each.layout for each in arrays])
+    launch = plan(fold, axes, call.stream.device.multiprocessors, *[each.layout for each in arrays])
     launch(*[each.address for each in arrays], *words)
 
 
 @lru_cache(maxsize=1024)
-def _plan(fold: Fold, axes: Shape, processors: int, *layouts: Layout) -> Launch:
+def plan(fold: Fold, axes: Shape, processors: int, *layouts: Layout) -> Launch:
     """A function that takes the address of each of the fold's arrays and then its words, and queues the reduction.
 
     The first input has the shape that is reduced along `axes`, and the other arrays of elements broadcast to it. Labels
@@ -41,7 +40,7 @@ def _plan(fold: Fold, axes: Shape, processors: int, *layouts: Layout) -> Launch:
     first = fold.labels
     shape = layouts[first].shape
     kept = [axis for axis in range(len(shape)) if axis not in axes]
-    if any(shape[axis] == 0 for axis in kept):
+    if any(shape[axis] == 0 for axis in (kept if fold.results else range(len(shape)))):
         return lambda *words: None
 
     def spread(i: int, layout: Layout) -> Shape:
@@ -86,15 +85,11 @@ def _stages(
     order = sorted(kept, key=lambda axis: -abs(data[0].strides[axis]))
     inner = list(range(len(shape), len(shape) + len(states)))
     order = order + inner if whole.variant.along else inner + order
-    size, between, waiting, summary = 0, [], [], []
-    for dtype in fold.state:
-        strides = dense_strides(shape + states, dtype, order)
-        between.append(Operand(dtype, 0, size, 0, strides))
-        waiting.append(Operand(dtype, 0, size, strides[-1], strides[: len(shape)]))
-        size += -(-math.prod(shape + states) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    for dtype in fold.summary:
-        summary.append(Operand(dtype, 0, size, 0, dense_strides(shape, dtype, [a for a in order if a in kept])))
-        size += -(-math.prod(shape) * dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    layouts = [dense_layout(shape + states, dtype, tuple(order)) for dtype in fold.state]
+    layouts += [dense_layout(shape, dtype, tuple(axis for axis in order if axis in kept)) for dtype in fold.summary]
+    *offsets, size = side_by_side(layouts)
+    workspace = [Operand(each.dtype, 0, at, 0, each.strides) for each, at in zip(layouts, offsets, strict=True)]
+    between, summary = workspace[: len(fold.state)], workspace[len(fold.state) :]
 
     def in_parts(these: Sequence[Operand]) -> list[Operand]:
         return [each._replace(strides=(*each.strides, each.step * part)) for each in these]
@@ -104,6 +99,7 @@ def _stages(
 
     gathered = labels + fold.inputs if fold.summary else results
     gather = _launch(gathering(fold), shape + states, length, part, in_parts(operands[:gathered]) + between)
+    waiting = of_lines([each._replace(step=each.strides[-1]) for each in between])
     merged = of_lines(operands[:labels]) + waiting + of_lines(operands[results:]) + summary
     merge = _stages(merging(fold), shape, (), math.prod(states), merged, processors)
     emit = None
@@ -113,8 +109,8 @@ def _stages(
     arrays, fields, summed = len(operands), len(between), len(summary)
 
     def launch(*words: int) -> None:
-        workspace = Allocation(size)
-        at, numbers = (workspace.address,), words[arrays:]
+        block = Allocation(size)
+        at, numbers = (block.address,), words[arrays:]
         gather(*words[:gathered], *at * fields, *numbers)
         merge(*words[:labels], *at * fields, *words[results:arrays], *at * summed, *numbers)
         if emit:
