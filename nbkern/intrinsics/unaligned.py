@@ -25,15 +25,6 @@ _choose = repeat(device(lambda this, following, late: following if late else thi
 _shift = repeat(device(lambda low, high, bits: funnel(low, high, bits)), 2)
 _halves = repeat(device(lambda word: (_u16(word), _u16(word >> 16))))
 
-_one = load(4, 1, True, 0)
-_words = repeat(device(lambda ahead, start, valid: _one(start + ahead, valid)[0]))
-
-
-@device
-def load_five(address: Any, valid: Any) -> Any:
-    five = _words((0, 4, 8, 12, 16), address & -4, valid)
-    return flatten(_halves(_shift(five[:4], five[1:], u32(address << 3))))
-
 
 @device
 def load_unaligned(address: Any, valid: Any) -> Any:

@@ -70,7 +70,7 @@ def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: in
     with compiling_for(architecture):
         ptx, _ = cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)
     (mangled,) = re.findall(r"\.entry ([\w$]+)", ptx)
-    if architecture >= EARLY_START:  # in a graph, every kernel is started early
+    if architecture >= EARLY_START:  # every kernel is started early
         ptx = re.sub(r"\.entry [^{]*\{", r"\g<0>\n\tgriddepcontrol.wait;", ptx)
     return ptx.replace(mangled, entry_name(kernel))
 

@@ -8,11 +8,8 @@ from typing import Any
 from nbkern.runtime import libraries
 from nbkern.runtime.devices import Device
 from nbkern.runtime.driver import check, cu
-from nbkern.runtime.streams import IN_CONFIG, Stream, beside_captures, order
+from nbkern.runtime.streams import Stream, beside_captures, order
 from nbkern.runtime.usage import ConsumerStream, Memory, lock
-
-# A CUlaunchAttribute. A kernel starts while the one before it ends, and waits inside; see `compiler.to_ptx`.
-_EARLY_START = (ctypes.c_int64 * 9)(cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 
 
 class Recording(Stream):
@@ -22,15 +19,10 @@ class Recording(Stream):
 
     def __init__(self, device: Device, handle: int, keeper: Any = None) -> None:
         super().__init__(device, handle, keeper)
-        self.move_to(handle)
         self.dropped = deque()  # still the graph's, and reused within it
         self.used: dict[Memory, bool] = {}
         """What was allocated elsewhere, and whether it is written."""
         self.born: weakref.WeakSet[Memory] = weakref.WeakSet()
-
-    def move_to(self, handle: int) -> None:
-        self.handle = handle
-        self.in_config = IN_CONFIG.pack(handle, ctypes.addressof(_EARLY_START), self.device.starts_kernels_early)
 
     def note(self, memory: Memory, write: bool) -> None:
         if memory.home is not self:

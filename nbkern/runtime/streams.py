@@ -1,5 +1,6 @@
 """Streams, events, and ordering between streams."""
 
+import ctypes
 import struct
 import threading
 from collections.abc import Callable
@@ -13,8 +14,11 @@ if TYPE_CHECKING:
 _NON_BLOCKING = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
 _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 
-IN_CONFIG = struct.Struct("<QQI4x")
+_IN_CONFIG = struct.Struct("<QQI4x")
 """The end of a CUlaunchConfig: the stream, and the address and number of its attributes."""
+
+# A CUlaunchAttribute. A kernel starts while the one before it ends, and waits inside; see `compiler.to_ptx`.
+_EARLY_START = (ctypes.c_int64 * 9)(cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1)
 
 
 class Event:
@@ -71,13 +75,17 @@ class Stream:
     recording = False
 
     def __init__(self, device: "Device", handle: int, keeper: Any = None, entries: int = 1) -> None:
-        self.device, self.handle, self.keeper, self.entries = device, handle, keeper, entries
-        self.in_config = IN_CONFIG.pack(handle, 0, 0)
+        self.device, self.keeper, self.entries = device, keeper, entries
+        self.move_to(handle)
         self.last: Event | None = None
         self.marks = 0
         """Changes whenever its work is waited for. See `claim_again`."""
         self.dropped = device.dropped
         """Where memory that was allocated on it goes when it cannot be reused at once."""
+
+    def move_to(self, handle: int) -> None:
+        self.handle = handle
+        self.in_config = _IN_CONFIG.pack(handle, ctypes.addressof(_EARLY_START), self.device.starts_kernels_early)
         self.for_numba: Any = None
 
     @classmethod

@@ -24,6 +24,7 @@ BYTES_IN_FLIGHT = 64
 MOST_ELEMENTS = 32
 TURNS = 1, 2, 3, 4, 5, 6, 8, 12, 16
 MOST_LINES = 8
+"""For each thread, across lines."""
 SECTOR = 32
 """The bytes in which the cache reads and writes. A team's accesses should cover one."""
 RAGGED_PACKS = 4
@@ -58,6 +59,7 @@ class Operand(NamedTuple):
 class Geometry(NamedTuple):
     variant: Variant
     beside: int
+    """How many teams alternate in a warp, for neighbouring lines."""
     team: int
     nest: Nest
     """Of the lines."""
@@ -69,11 +71,16 @@ class Geometry(NamedTuple):
 
     @property
     def slots(self) -> int:
+        """How many teams there are."""
         return self.nest.size // (1 if self.variant.along else self.variant.width)
 
 
 def _power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()
+
+
+def _turns_within(room: float) -> int:
+    return max((each for each in TURNS if each <= room), default=1)
 
 
 def _starts(operand: Operand, nest: Nest, i: int, along: bool) -> list[int]:
@@ -106,7 +113,6 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
     width, ragged = (1, False) if fold.of_states else _widest(operands[lead], nest, lead, along, length)
     sizes = [each.dtype.itemsize for each in operands[first:sides]]
     room = min(BYTES_IN_FLIGHT // (width * sum(sizes)), MOST_ELEMENTS // width)
-    most = max(each for each in TURNS if each <= max(room, 1))
     packs, size = max(1, part // width if along else part), part * sizes[0]
     beside, fewest, threads = 1, 1, THREADS
     if not along:
@@ -114,13 +120,20 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
     elif ragged:
         fewest = 2 * width
     elif fold.emit or size > SECTOR:
-        fewest = min(_power_of_two(packs + 2) // 4 or 1, SECTOR // (width * sizes[0]))  # two packs or more for each
+        fewest = min(_power_of_two(packs + 2) // 4, SECTOR // (width * sizes[0]))  # about two packs or more for each
     if along and (fold.summary or fold.of_states):
         threads = MOST_THREADS if size >= LONG_LINE and not ragged and not fold.of_states else RESIDENT_THREADS
-    span = beside * max(fewest, -(-packs // most))
-    span = _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
+
+    def span_for(turns: float) -> int:
+        span = beside * max(fewest, -(-packs // _turns_within(turns)))
+        return _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
+
+    # Where a thread has much to do besides its elements, a few more for each are worth a much smaller team.
+    span, smaller = span_for(room), span_for(room * (1.25 if along else 1.5))
+    if (fold.sides if along else fold.summary) and smaller <= 0.8 * span and span <= threads:
+        span = smaller
     streamed, team = span > threads or fold.of_states, min(span, threads) // beside
-    turns = most if streamed else next(each for each in TURNS if each * team >= packs)
+    turns = _turns_within(room) if streamed else next(each for each in TURNS if each * team >= packs)
     return Geometry(Variant(along, width, turns, ragged, streamed, threads), beside, team, nest)
 
 

@@ -58,7 +58,7 @@ def _emitter(fold: Fold, ports: tuple[Port, ...], width: int, along: bool) -> Fu
     def emit_pack(pack: Any, places: Any, lines: Any, settings: Any) -> None:
         valid, offset, _ = pack[0][0]
         if valid or not skips:
-            valid |= skips
+            valid |= skips  # a constant inside the branch
             outputs = compute(pack, read(places[:-1], offset, valid), flatten(spread(lanes, lines)), settings)
             write(places[-1], outputs, offset, valid)
 
@@ -67,31 +67,27 @@ def _emitter(fold: Fold, ports: tuple[Port, ...], width: int, along: bool) -> Fu
 
 @lru_cache(maxsize=1024)
 def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> Kernel:
-    """`ports` are those of the origins, and then of the fold's arrays."""
+    """`ports` are those of the origins, and then of the fold's arrays.
+
+    For each of these, `steps` has its offset, step and gap, and `strides` its strides along the `lengths` of the lines.
+    """
     along, width, turns, ragged, streamed, threads = variant
     run, count = (width, 1) if along else (1, width)
     inputs, sides, results, lead = fold.columns
     arrays, kept = len(ports) - 1, fold.results
     folds, late, early = bool(fold.identity), bool(fold.summary), bool(fold.emit) and not fold.summary
-    lead_bits, singly = (
-        ports[lead].dtype.itemsize.bit_length() - 1,
-        tuple(p._replace(together=1, unaligned=False) for p in ports),
-    )
-
-    margin = MARGIN // 2 * any(port.unaligned for port in ports)
-
+    singly = tuple(port._replace(together=1, unaligned=False) for port in ports)
+    lead_bits = ports[lead].dtype.itemsize.bit_length() - 1
+    margin = MARGIN // 2 * any(port.unaligned for port in ports)  # in elements, at each end of a line
     prepare, locate = fold.prepare, locator(rank)
-    place_all = repeat(
-        device(
-            lambda at, own, strides, lengths, slot: (at + own[0] + locate(strides, lengths, slot)[0], own[1], own[2])
-        ),
-        3,
-    )
-    read_lines = across(tuple(reader(port, count) for port in ports[:inputs]))
-    read, read_edge = (
-        tile_reader(ports[inputs:sides], width, along, turns),
-        tile_reader(singly[inputs:sides], 1, True, 1),
-    )
+
+    @device
+    def place(address: Any, steps: Any, strides: Any, lengths: Any, slot: Any) -> Any:
+        return address + steps[0] + locate(strides, lengths, slot)[0], steps[1], steps[2]
+
+    place_all, read_lines = repeat(place, 3), across(tuple(reader(port, count) for port in ports[:inputs]))
+    read = tile_reader(ports[inputs:sides], width, along, turns)
+    read_edge = tile_reader(singly[inputs:sides], 1, True, 1)
     read_again = tile_reader(tuple(port._replace(last=True) for port in ports[inputs:sides]), width, along, turns)
     gather, merge, nothing = _gatherer(fold, along), repeat(merger(fold), 2), (fold.identity,) * count
     converge: Any = converger(fold, count, WARP if along else threads, late) if folds else None
@@ -163,15 +159,7 @@ def kernel(fold: Fold, ports: tuple[Port, ...], variant: Variant, rank: int) -> 
         if early and ragged and outside < size:
             emit_edge(edge, targets, lines, settings)
 
-    fixed = [types.UniTuple(types.UniTuple(types.int64, n), len(ports)) for n in (3, rank)]
-    fixed += [
-        types.UniTuple(DIVISOR, rank),
-        types.uint32,
-        types.int64,
-        types.int64,
-        DIVISOR,
-        DIVISOR,
-        types.uint32,
-        types.uint32,
-    ]
+    steps, strides = (types.UniTuple(types.UniTuple(types.int64, n), len(ports)) for n in (3, rank))
+    lines = types.UniTuple(DIVISOR, rank), types.uint32, types.int64, types.int64
+    fixed = steps, strides, *lines, DIVISOR, DIVISOR, types.uint32, types.uint32
     return Kernel(fold_lines, arrays + fold.words, fixed, threads, REGISTERS if late else None)
