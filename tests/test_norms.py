@@ -54,6 +54,13 @@ def test_a_mean_that_dwarfs_the_spread(dtype, mean, spread):
     verify("layer_norm", noise((2, 777), dtype, mean=mean, spread=spread))
 
 
+@pytest.mark.parametrize("value", [1.1, 12345678, -3e30])
+def test_a_line_that_is_constant_but_for_one_bit(value):
+    x = np.full(1003, value, "f4")
+    x[500] = np.nextafter(x[500], np.float32(0))
+    verify("layer_norm", x)
+
+
 @each_norm
 @pytest.mark.parametrize("place", [0, 4, -1])
 def test_one_outlier(name, place):

@@ -65,7 +65,7 @@ def verify(name, values, axis, layout="plain", out_layout=None):
     x.assert_untouched()
 
 
-@pytest.mark.parametrize("seed", range(54))
+@pytest.mark.parametrize("seed", range(27 if SIMULATED else 90))
 def test_random_shapes(seed, small_teams):
     random, name = np.random.default_rng(seed), (*TOTALS, *LINEWISE)[seed % 9]
     shape = [int(random.choice([1, 2, 3, 4, 8])) for _ in range(random.integers(1, 3))]

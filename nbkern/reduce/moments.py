@@ -56,6 +56,13 @@ def pivoter(held: np.dtype) -> Function:
     return device(lambda basis: product(basis[2] * unit(basis[0]), inverse(greater(basis[1], tiny))))
 
 
+@device
+def shifted(weight: Any, of_values: Any, of_squares: Any, shift: Any) -> Any:
+    """The sums of some values and of their squares, once `shift` is added to each."""
+    moved = of_values + weight * shift
+    return moved, of_squares + shift * (of_values + moved)
+
+
 @cache
 def deviations(held: np.dtype) -> Fold:
     """`(size, weight, weight * pivot, sum of deviations, sum of their squares)`. Infinity is the largest finite value.
@@ -80,9 +87,7 @@ def deviations(held: np.dtype) -> Fold:
     @device
     def rebase(state: Any, basis: Any) -> Any:
         ratio = state[0] * unit(basis[0])
-        shift, drift = pivot_of(state) * ratio - pivot_of(basis), state[3] * ratio
-        moved = drift + state[1] * shift
-        return moved, state[4] * ratio * ratio + shift * (drift + moved)
+        return shifted(state[1], state[3] * ratio, state[4] * ratio * ratio, pivot_of(state) * ratio - pivot_of(basis))
 
     basis = Basis(3, device(lambda a, b: (greater(a[0], b[0]), a[1] + b[1], a[2] + b[2])), rebase)
     return Fold((np.finfo(held).smallest_normal, zero, zero, zero, zero), gather, add_states, basis)

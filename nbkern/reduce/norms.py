@@ -17,7 +17,7 @@ from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.layout import Layout, dense_like
 from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Fold
-from nbkern.reduce.moments import deviations, pivoter, squares
+from nbkern.reduce.moments import deviations, pivoter, shifted, squares
 from nbkern.reduce.single import Reduction, Task
 
 
@@ -26,22 +26,25 @@ def _fold(held: np.dtype, centred: bool, weighted: bool, biased: bool) -> Fold:
     """Its settings are the least size, the weight of each element, and the root of `eps`."""
     unit, bound, convert = binade(held)[1], finite(held), as_plain(held)
     sqrt, inverse, greater = quick_sqrt(held), quick_inverse(held), maximum(held)
+    zero, tiny, pivot_of = held.type(0), np.finfo(held).smallest_normal, pivoter(held)
 
-    zero, pivot_of = held.type(0), pivoter(held)
+    @device
+    def gain_for(variance: Any, scale: Any, root_of_eps: Any) -> Any:
+        # In units of a huge size eps vanishes, and a constant line would be 0 / 0.
+        floor = tiny if root_of_eps > zero else zero
+        return inverse(sqrt(greater(variance + (root_of_eps * scale) * (root_of_eps * scale), floor)))
 
     @device
     def finish(state: Any, line: Any, settings: Any) -> Any:
-        scale, drift, variance = unit(state[0]), zero, state[1] * settings[1]
-        if centred:
-            drift = state[3] * inverse(state[1])
-            drift += (state[3] - drift * state[1]) * inverse(state[1])  # now exact for a constant line
-            variance = greater(state[4] - drift * state[3], zero) * inverse(state[1])
-        gain = inverse(sqrt(variance + (settings[2] * scale) * (settings[2] * scale)))
-        if centred:
-            # In units of a huge size eps vanishes, and a constant line would be 0 / 0.
-            gain = zero if variance == zero and state[0] > settings[0] and settings[2] > zero else gain
-            return scale, gain, pivot_of(state), drift * gain
-        return scale, gain
+        scale = unit(state[0])
+        if not centred:
+            return scale, gain_for(state[1] * settings[1], scale, settings[2])
+        # From the float nearest to the mean, the deviations of an almost constant line do not cancel.
+        pivot, share = pivot_of(state), inverse(state[1])
+        mean = pivot + state[3] * share
+        total, of_squares = shifted(state[1], state[3], state[4], pivot - mean)
+        gain = gain_for(greater(of_squares - total * share * total, zero) * share, scale, settings[2])
+        return scale, gain, mean, total * share * gain
 
     @device
     def emit(element: Any, side: Any, line: Any, settings: Any) -> Any:

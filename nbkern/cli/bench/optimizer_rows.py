@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, library, random_array
+from nbkern.cli.bench.case import Case, Contender, Row, installed, library, random_array
 from nbkern.reference import operations, optimizers
 
 Shapes = Sequence[tuple[int, ...]]
@@ -34,7 +34,11 @@ def _arrays(shapes: Shapes, dtype: str, seed: int) -> list[nk.Array]:
 
 
 def _tensors(arrays: Sequence[nk.Array]) -> list[Any]:
-    return [library("torch").from_dlpack(each).clone() for each in arrays]
+    return [library("torch").from_dlpack(each.copy()).clone() for each in arrays]
+
+
+def _wrapped(arrays: Sequence[nk.Array]) -> list[nk.Array]:
+    return list(map(nk.asarray, _tensors(arrays)))
 
 
 def _their_step(name: str, params: list[Any], grads: list[Any]) -> Contender:
@@ -98,7 +102,11 @@ _SCATTERED = [(int(size),) for size in np.geomspace(1, 100_000, 3000)[::-1]]
 
 ROWS = [
     Row("Optimizers", "AdamW, 124M in 145 arrays", partial(_step, "AdamW", _GPT2), times_peer=1.7),
-    Row("Optimizers", "AdamW, 124M in 145 tensors", partial(_step, "AdamW", _GPT2, _tensors), wall=True),
+    *(
+        Row("Optimizers", f"AdamW, 124M in 145 {name}", partial(_step, "AdamW", _GPT2, convert), wall=True)
+        for name, convert in (("tensors", _tensors), ("tensors through asarray", _wrapped))
+        if installed("torch")
+    ),
     Row("Optimizers", "AdamW, 26M in 3000 arrays", partial(_step, "AdamW", _SCATTERED), wall=True),
     Row("Optimizers", "SGD with momentum, 124M in 145 arrays", partial(_step, "SGD", _GPT2)),
     Row("Optimizers", "global_norm, 124M in 145 arrays", partial(_norm, _GPT2)),
