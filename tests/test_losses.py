@@ -73,6 +73,12 @@ def test_large_and_masked_logits(reduction):
     verify("cross_entropy", x, LABELS, reduction=reduction)
 
 
+def test_a_mean_of_huge_losses_is_finite():
+    x = np.array([[0, -3e38], [-3e38, 0]], "f4")[::-1]
+    verify("cross_entropy", x, [0, 1])
+    verify("contrastive_loss", x, reduction="mean")
+
+
 def test_a_confident_prediction_keeps_its_small_loss():
     verify("contrastive_loss", noise((8, 8)) + 25 * np.eye(8, dtype="f4"))
 

@@ -92,8 +92,10 @@ def test_layouts(layout, awkward):
 @pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW"])
 def test_a_mask_in_a_parameter_stays(name):
     param = nk.to_device(np.array([-np.inf, 1], "f4"))
-    getattr(nk, name)([param], 0.1).step([[0.0, 1.0]])
-    check(param, [-np.inf, getattr(reference, name.lower())(1, [1], lr=0.1)])
+    optimizer = getattr(nk, name)([param], 0.1, weight_decay=0.5)
+    optimizer.step([[0.0, 1.0]])
+    check(param, [-np.inf, getattr(reference, name.lower())(1, [1], lr=0.1, weight_decay=0.5)])
+    assert all(np.isfinite(each).all() for each in optimizer.state_dict().values())
 
 
 def test_gradients_may_be_other_parameters():

@@ -140,6 +140,14 @@ def test_the_first_nan_is_the_greatest():
     check(nk.max(values, 1), [-np.inf, np.nan, np.inf, np.nan])
 
 
+def test_axes_are_checked_on_every_call():
+    x = nk.zeros((2, 2))
+    assert nk.sum(x, (0, 1)).shape == nk.sum(x, (np.array(0), np.int8(1))).shape == ()
+    for axes in (0, 1.0), (False, True), ([0],):
+        with pytest.raises(TypeError, match="sum: axis is"):
+            nk.sum(x, axes)
+
+
 def test_argmax_takes_one_axis():
     with pytest.raises(TypeError, match=r"argmax: axis is \(0, 1\)"):
         nk.argmax(np.ones((2, 2)), (0, 1))

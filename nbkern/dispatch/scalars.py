@@ -28,13 +28,12 @@ def as_scalar(x: Any) -> Any:
     return int(x) if isinstance(x, int) else float(x)
 
 
-def non_negative(operation: str, name: str, value: Any, below: float | None = None) -> float:
+def non_negative(operation: str, name: str, value: Any, below: float = _LARGEST) -> float:
     number = as_scalar(value[()] if isinstance(value, np.ndarray) else value)
     if number is None:
         raise TypeError(f"{operation}: {name} is {value!r}; it takes a number")
-    if not 0 <= float(number) < (below or _LARGEST):
-        takes = f"a number from 0 to below {below}" if below else "a finite number, 0 or more"
-        raise ValueError(f"{operation}: {name} is {value}; it takes {takes}")
+    if not 0 <= (number if type(number) is int else float(number)) < below:
+        raise ValueError(f"{operation}: {name} is {value}; it takes a number from 0 to below {below:.2g}")
     return float(number)
 
 

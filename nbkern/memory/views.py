@@ -26,7 +26,9 @@ def as_axis(subject: str, axis: Any, ndim: int) -> int:
 
 def as_one_axis(subject: str, axis: Any, ndim: int) -> Shape:
     """As in NumPy's reductions, a scalar has nothing along axis 0 or -1."""
-    return () if ndim == 0 and type(axis) is int and axis in (0, -1) else (as_axis(subject, axis, ndim),)
+    if ndim == 0 and isinstance(axis, int | np.integer) and axis in (0, -1):
+        return ()
+    return (as_axis(subject, axis, ndim),)
 
 
 def as_axes(subject: str, axes: Any, ndim: int) -> Shape:

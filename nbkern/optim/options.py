@@ -8,10 +8,10 @@ import numpy as np
 from nbkern.dispatch.scalars import non_negative
 
 
-def _several(operation: str, name: str, values: Any, count: int, below: float | None = None) -> tuple[float, ...]:
+def _several(operation: str, name: str, values: Any, count: int, **bound: float) -> tuple[float, ...]:
     if not np.iterable(values) or isinstance(values, Mapping | Set):
         raise TypeError(f"{operation}: {name} is {values!r}; it takes a list of {count} numbers")
-    numbers = tuple(non_negative(operation, f"{name}[{i}]", each, below) for i, each in enumerate(values))
+    numbers = tuple(non_negative(operation, f"{name}[{i}]", each, **bound) for i, each in enumerate(values))
     if len(numbers) != count:
         raise ValueError(f"{operation}: {name} has {len(numbers)} numbers; it takes {count}")
     return numbers

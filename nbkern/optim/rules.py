@@ -12,7 +12,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.elementwise.factor import factor_reader
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import reciprocal, root
-from nbkern.intrinsics.numbers import finite, library
+from nbkern.intrinsics.numbers import library
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.optim.engine.kernel import Sweep
@@ -38,7 +38,7 @@ def settings_for(options: Mapping[str, Any]) -> np.ndarray:
     return settings
 
 
-_ZERO, _ONE = np.float32(0), np.float32(1)
+_ZERO, _ONE, _INFINITY = np.float32(0), np.float32(1), np.float32(np.inf)
 _FOUR = Port(FLOAT32, 4, True, True)
 _read_settings, _read_one, _write_four = (
     reader(_FOUR, DECAY),
@@ -46,7 +46,7 @@ _read_settings, _read_one, _write_four = (
     writer(_FOUR, 4, FLOAT32),
 )
 _load_count, _store_count, _load_flag = load(8, 1), store(8, 1), load(1, 1, True)
-_factor, _single, _finite = factor_reader(FLOAT32), as_plain(FLOAT32), finite(FLOAT32)
+_factor, _single = factor_reader(FLOAT32), as_plain(FLOAT32)
 _sqrt, _expm1, _count = library("sqrt", FLOAT32), library("expm1", FLOAT32), as_plain(np.dtype(np.uint64))
 
 
@@ -73,7 +73,7 @@ def _prepare(words: Any, index: Any) -> Any:
 
 @device
 def _decay(state: Any, settings: Any) -> Any:
-    return settings[DECAY] * _finite(state[0])  # so that a mask of -inf in a parameter does not become NaN
+    return settings[DECAY] * (state[0] if abs(state[0]) < _INFINITY else _ZERO)  # a mask of -inf must not become NaN
 
 
 @device

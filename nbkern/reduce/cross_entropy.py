@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import INT64
 from nbkern.elementwise.factor import Factor, factor_reader
-from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.bits import from_bits, u32
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.numbers import last_marked, library, maximum, quick_inverse
 from nbkern.intrinsics.scalar import as_plain
@@ -21,7 +22,7 @@ from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss
 from nbkern.reduce.engine.fold import Fold, add_states, termwise
 from nbkern.reduce.engine.plan import run
 from nbkern.reduce.softmax import below, exponentials, weigher
-from nbkern.reduce.totals import averaging, summing, without_axes
+from nbkern.reduce.totals import summing, without_axes
 
 _NOWHERE = 2**32 - 1
 _as_label = as_plain(INT64)
@@ -88,25 +89,26 @@ def _fold(held: np.dtype, with_gradient: bool) -> Fold:
     )
 
 
-_counts = device(lambda element, ignored: _as_label(element[0][0] & (_as_label(element[1]) != ignored[0])))
+_counts = device(lambda element, ignored: _as_label(element[0][0] & (_as_label(element[-1]) != ignored)))
 
 
 @cache
 def _weighing(held: np.dtype) -> Fold:
     """One over the number of labels that differ from its word."""
     convert, one = as_plain(held), held.type(1)
-    gather = termwise(device(lambda element, line, ignored: (_counts(element, ignored),)), add_states)
-    finish = device(lambda state, line, ignored: (one / convert(state[0]),))
+    gather = termwise(device(lambda element, line, words: (_counts(element, words[0]),)), add_states)
+    finish = device(lambda state, line, words: (one / convert(state[0]),))
     return Fold((np.int64(0),), gather, add_states, finish=finish, words=1)
 
 
 @cache
-def _averaging_counted(held: np.dtype) -> Fold:
-    """Its inputs are the labels and their losses, and its word is the ignored label."""
-    convert = as_plain(held)
-    gather = termwise(device(lambda element, line, ignored: (_counts(element, ignored), element[2])), add_states)
-    finish = device(lambda state, line, ignored: (state[1] / convert(state[0]),))
-    return Fold((np.int64(0), held.type(0)), gather, add_states, padding=(0, 0), finish=finish, words=1)
+def _averaging(held: np.dtype) -> Fold:
+    """Of losses and their labels. Its words are the ignored label, and a factor that keeps the sum from overflowing."""
+    convert, number = as_plain(held), from_bits(held)
+    term = device(lambda element, line, words: (element[1] * number(words[1]), _counts(element, words[0])))
+    finish = device(lambda state, line, words: (state[0] / (convert(state[1]) * number(words[1])),))
+    identity = held.type(0), np.int64(0)
+    return Fold(identity, termwise(term, add_states), add_states, padding=(0, 0), finish=finish, words=2)
 
 
 class _Task(NamedTuple):
@@ -145,10 +147,9 @@ def against_labels(
     run(call, fold, axes, (labels, logits, *gradients, losses), words)
     if reduction == "sum":
         run(call, summing(held), everything, (losses, loss))
-    elif reduction == "mean" and ignored is None:
-        run(call, averaging(held), everything, (losses, loss), (count,))
-    elif reduction == "mean" and ignored is not None:
-        run(call, _averaging_counted(held), everything, (labels, losses, loss), (ignored,))
+    elif reduction == "mean":
+        shrink = float_word(held)(0.5 ** count.bit_length())
+        run(call, _averaging(held), everything, (losses, labels, loss), (words[1], shrink))
     return loss_returned(call)
 
 

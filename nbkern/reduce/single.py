@@ -13,7 +13,12 @@ from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Launch
 
-_HASHABLE = {int, float, bool, type(None), tuple}
+_PLAIN = {int, float, bool, type(None)}
+
+
+def _can_be_a_key(options: Sequence[Any]) -> bool:
+    """A cache tells 1 from 1.0, but not inside a tuple."""
+    return all(type(each) in _PLAIN or (type(each) is tuple and {int} >= set(map(type, each))) for each in options)
 
 
 class Task(NamedTuple):
@@ -40,7 +45,7 @@ class Reduction:
 
     def apply(self, inputs: Sequence[Any], options: Sequence[Any], out: Any) -> Any:
         """On Arrays that have nothing to wait for, a call like an earlier one goes straight to its launch."""
-        stream, hashable = current().stream, _HASHABLE.issuperset(map(type, options))
+        stream, hashable = current().stream, _PLAIN.issuperset(map(type, options)) or _can_be_a_key(options)
         marks, addresses = stream.marks, []
         layouts: list[Layout | None] = []
         for x in inputs:

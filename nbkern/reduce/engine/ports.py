@@ -39,6 +39,8 @@ class Port(NamedTuple):
 
 def bits_of(padding: Any, dtype: np.dtype) -> int:
     """The `fill` for a number. Minus infinity is an integer type's least value."""
+    if dtype == INDEX:
+        return 0
     if padding == -np.inf and dtype.kind in "iub":
         padding = np.iinfo(dtype).min if dtype.kind == "i" else 0
     return int(np.array(padding, dtype).view(unsigned(dtype.itemsize)))
