@@ -11,6 +11,7 @@ from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.convert import round_to_odd, truncate
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.unaligned import load_unaligned
+from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Kernel
 
 RANDOM = np.random.default_rng(0)
@@ -33,6 +34,11 @@ def run(function, values, result_type):
     return nk.to_host(result)
 
 
+def needs_architecture(oldest):
+    if current().device.assumed < round(10 * oldest):
+        pytest.skip("the architecture being compiled for lacks the instruction")
+
+
 def twin(function, values, result_type, *more):
     with np.errstate(all="ignore"):
         return np.array([function.twin(value, *more) for value in values], result_type)
@@ -51,8 +57,7 @@ def twin(function, values, result_type, *more):
     ],
 )
 def test_conversions_equal_their_twins(function, source, result, oldest):
-    if float("{}.{}".format(*nk.device_info().compute_capability)) < oldest:
-        pytest.skip("this GPU lacks the instruction")
+    needs_architecture(oldest)
     values = FLOATS.astype(source)
     np.testing.assert_array_equal(run(function, values, np.dtype(result)), twin(function, values, result))
 
@@ -72,8 +77,7 @@ def test_conversions_equal_their_twins(function, source, result, oldest):
     ],
 )
 def test_binary_instructions_equal_their_twins(function, second, source, result, oldest):
-    if float("{}.{}".format(*nk.device_info().compute_capability)) < oldest:
-        pytest.skip("this GPU lacks the instruction")
+    needs_architecture(oldest)
     values = FLOATS.astype(source)
     got = run(cuda.jit(device=True)(lambda x: function(x, second)), values, np.dtype(result))
     np.testing.assert_array_equal(got, twin(function, values, result, second))

@@ -12,9 +12,8 @@ from nbkern.dtypes import as_dtype
 from nbkern.memory.array import Array, allocate, copy_into
 from nbkern.memory.interchange import layout_of, viewer
 from nbkern.memory.layout import Layout, Shape
-from nbkern.memory.transfer import download, download_into, upload, upload_into
+from nbkern.memory.transfer import download, download_into, upload, upload_constant, upload_into
 from nbkern.runtime.access import Access
-from nbkern.runtime.context import aside
 
 AnyArray = Array | np.ndarray
 
@@ -72,8 +71,7 @@ class Call(Access):
             return array
         if not isinstance(x, list | tuple | int | float | np.generic):
             raise self._not_in_a_graph(f"{name} is")
-        with aside():
-            constant = upload(array)
+        constant = upload_constant(array)
         self.use(name, constant.owner, False)
         return constant
 
@@ -178,7 +176,7 @@ class Call(Access):
         reads_in_step: Sequence[Array] = (),
     ) -> Array:
         """`target`, `require` and `result`."""
-        target = None if out is None else self.required_target(out, "out")
+        target = self.target(out)
         if target is not None:
             self.require(target, layout.shape, layout.dtype)
         return self.result(out, target, layout, reads, reads_in_step)

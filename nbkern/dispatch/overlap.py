@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.memory.array import Array
-from nbkern.memory.host_pool import numpy_view
+from nbkern.memory.host_pool import address_of, numpy_view
 from nbkern.memory.layout import same_steps
 
 _MOST_WORK: Any = 10_000  # some NumPy versions declare that it takes only -1 and 0
@@ -28,7 +28,10 @@ def share_memory(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
         return True
 
 
+def start_of(x: Array | np.ndarray) -> int:
+    return x.address if isinstance(x, Array) else address_of(x)
+
+
 def same_elements(a: Array | np.ndarray, b: Array | np.ndarray) -> bool:
-    first, second = (x.address if isinstance(x, Array) else x.ctypes.data for x in (a, b))
-    alike = first == second and a.shape == b.shape and a.itemsize == b.itemsize
+    alike = start_of(a) == start_of(b) and a.shape == b.shape and a.itemsize == b.itemsize
     return alike and same_steps(a.shape, a.strides, b.strides)

@@ -10,7 +10,7 @@ from nbkern.dispatch.call import AnyArray, Call
 from nbkern.dispatch.overlap import same_elements, share_memory
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
-from nbkern.memory.layout import Layout, Shape, dense_layout
+from nbkern.memory.layout import Layout, Shape, dense_like
 from nbkern.memory.pipeline import Compute, as_rows, element_bytes, run_on_lanes
 from nbkern.memory.transfer import download_into, host_result, upload, uploaded
 from nbkern.runtime.context import device_info
@@ -81,10 +81,7 @@ def _part(x: Any, key: Key) -> Any:
 
 
 def _run_whole(run: Compute, operands: Sequence[Any], results: Sequence[Any], fresh: bool) -> None:
-    outputs = [
-        allocate(dense_layout(x.shape, layout_of(x).dtype, layout_of(x).order)) if type(x) is np.ndarray else x
-        for x in results
-    ]
+    outputs = [allocate(dense_like(layout_of(x))) if type(x) is np.ndarray else x for x in results]
     run(uploaded(operands), outputs)
     for result, output in zip(results, outputs, strict=True):
         if result is not output:

@@ -12,6 +12,7 @@ from nbkern.memory.interchange import layout_of
 from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
 from nbkern.memory.layout import Layout, dense_layout, dense_like, layout_at, same_steps
 from nbkern.memory.rearrange import rearrange
+from nbkern.runtime.context import aside
 
 _SPARSEST = 4
 """A view that spans at most this many times its own bytes is sent whole, gaps included: one core packs slower."""
@@ -36,6 +37,12 @@ def upload(host: np.ndarray) -> Array:
         upload_bytes(block.address, host_pool.address_of(host) + source.low, source.high - source.low)
     address = block.address - source.low
     return Array(address, layout_at(address, host.shape, host.strides, source.dtype), block)
+
+
+def upload_constant(host: np.ndarray) -> Array:
+    """An upload that neither waits for the user's work nor becomes part of a graph."""
+    with aside():
+        return upload(host)
 
 
 def uploaded(operands: Sequence[Any]) -> list[Any]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numba import cuda
 
-from nbkern.dtypes import FLOAT32
+from nbkern.dtypes import FLOAT32, UINT64
 from nbkern.elementwise.factor import factor_reader
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import reciprocal, root
@@ -47,7 +47,7 @@ _read_settings, _read_one, _write_four = (
 )
 _load_count, _store_count, _load_flag = load(8, 1), store(8, 1), load(1, 1, True)
 _factor, _single = factor_reader(FLOAT32), as_plain(FLOAT32)
-_sqrt, _expm1, _count = library("sqrt", FLOAT32), library("expm1", FLOAT32), as_plain(np.dtype(np.uint64))
+_sqrt, _expm1, _count = library("sqrt", FLOAT32), library("expm1", FLOAT32), as_plain(UINT64)
 
 
 @cuda.jit

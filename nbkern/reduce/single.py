@@ -46,6 +46,8 @@ class Reduction:
     def apply(self, inputs: Sequence[Any], options: Sequence[Any], out: Any) -> Any:
         """On Arrays that have nothing to wait for, a call like an earlier one goes straight to its launch."""
         stream, hashable = current().stream, _PLAIN.issuperset(map(type, options)) or _can_be_a_key(options)
+        if out is not None or not hashable:
+            return self._dispatch(inputs, options, out, hashable)
         marks, addresses = stream.marks, []
         layouts: list[Layout | None] = []
         for x in inputs:
@@ -56,8 +58,6 @@ class Reduction:
                 layouts.append(None)
             else:
                 return self._dispatch(inputs, options, out, hashable)
-        if out is not None or not hashable:
-            return self._dispatch(inputs, options, out, hashable)
         launch, layout, words = self._shortcut(stream.device.multiprocessors, *layouts, *options)
         if launch is None:
             return self._dispatch(inputs, options, out, hashable)

@@ -82,11 +82,11 @@ class Stream:
         """Changes whenever its work is waited for. See `claim_again`."""
         self.dropped = device.dropped
         """Where memory that was allocated on it goes when it cannot be reused at once."""
+        self.for_numba: Any = None
 
     def move_to(self, handle: int) -> None:
         self.handle = handle
         self.in_config = _IN_CONFIG.pack(handle, ctypes.addressof(_EARLY_START), self.device.starts_kernels_early)
-        self.for_numba: Any = None
 
     @classmethod
     def new(cls, device: "Device") -> Any:

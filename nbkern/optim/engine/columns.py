@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import AnyArray, Call
-from nbkern.dispatch.overlap import overlaps
+from nbkern.dispatch.overlap import overlaps, start_of
 from nbkern.dtypes import is_float
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
@@ -48,8 +48,7 @@ _places = lru_cache(maxsize=256)(Places)
 
 def places_of(arrays: Sequence[AnyArray]) -> Places:
     """Host and device addresses never coincide, so it takes both."""
-    addresses = tuple(x.address if isinstance(x, Array) else x.ctypes.data for x in arrays)
-    return _places(tuple(map(layout_of, arrays)), addresses)
+    return _places(tuple(map(layout_of, arrays)), tuple(map(start_of, arrays)))
 
 
 class Column:

@@ -86,8 +86,8 @@ def _chunk_sweeper(sweep: Sweep, dtypes: tuple[np.dtype, ...], width: int, turns
 @lru_cache(maxsize=256)
 def kernel(sweep: Sweep, dtypes: tuple[np.dtype, ...]) -> Kernel:
     """Its words are the addresses of the table and of each block's row number, and then the sweep's."""
-    (width, turns), columns = chunk_for(sweep, dtypes), len(dtypes)
-    size, row_bytes = THREADS * width * turns, 8 * (ROW_HEAD + columns)
+    width, turns = chunk = chunk_for(sweep, dtypes)
+    size, row_bytes = chunk.size, 8 * (ROW_HEAD + len(dtypes))
     prepare, conclude = sweep.prepare, sweep.conclude
     in_packs, singly = _chunk_sweeper(sweep, dtypes, width, turns), _chunk_sweeper(sweep, dtypes, 1, width * turns)
     load_number, load_word, signed = load(4, 1), load(8, 1), as_plain(INT64)

@@ -11,10 +11,9 @@ from nbkern.dispatch.call import Call
 from nbkern.dispatch.overlap import same_elements
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.layout import Layout, dense_like
-from nbkern.memory.transfer import upload
+from nbkern.memory.transfer import upload_constant
 from nbkern.optim.engine.columns import Column, Places
 from nbkern.optim.engine.kernel import THREADS, Sweep, chunk_for, kernel
-from nbkern.runtime.context import aside
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch
 
@@ -37,15 +36,9 @@ class _Shapes(NamedTuple):
     groups: list[_Group]
     blocks: int
     lead: int
-    """The column in whose axis order a row is walked, and from which on columns are written."""
-    writes: bool
+    """The column in whose axis order a row is walked: the first that is written, or 0 if none is."""
     crooked: list[tuple[int, int]]
     """The arrays that have gaps or another order, by column and row."""
-
-
-def _constant(values: np.ndarray) -> Array:
-    with aside():  # it neither waits for the user's work nor becomes part of a graph
-        return upload(values)
 
 
 @lru_cache(maxsize=_MOST_TABLES)
@@ -65,11 +58,11 @@ def _shapes(recipe: Recipe, device: Device, layouts: tuple[tuple[Layout, ...], .
         counts = -(-sizes // chunk.size)
         aligned = [all(each.phase % (chunk.width * each.dtype.itemsize) == 0 for each in rows[i]) for i in members]
         heads = np.column_stack([sizes, counts.cumsum() - counts, members, aligned])
-        row_of_block = _constant(np.repeat(np.arange(len(members), dtype=np.uint32), counts))
+        row_of_block = upload_constant(np.repeat(np.arange(len(members), dtype=np.uint32), counts))
         launch = kernel(sweep, dtypes).configure(row_of_block.size, THREADS, blocks)
         groups.append(_Group(launch, members, heads, row_of_block))
         blocks += row_of_block.size
-    return _Shapes(groups, blocks, lead, written > 0, crooked)
+    return _Shapes(groups, blocks, lead, crooked)
 
 
 class _Tables(NamedTuple):
@@ -90,7 +83,7 @@ def _tables(recipe: Recipe, device: Device, *columns: Places) -> _Tables:
     if staged:
         return _Tables(shapes, [], sorted(staged))
     by_row = np.array([each.addresses for each in columns], np.int64).T
-    return _Tables(shapes, [_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups], [])
+    return _Tables(shapes, [upload_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups], [])
 
 
 def _find(call: Call, recipe: Recipe, columns: Sequence[Column]) -> _Tables:
@@ -111,7 +104,7 @@ class Planned:
             for c, i in plan.staged:
                 original = lists[c][i]
                 lists[c][i] = packed(original, dense_like(columns[lead].layouts[i], original.dtype))
-                if plan.shapes.writes and c >= lead:
+                if 0 < lead <= c:
                     self._copied_back.append((original, lists[c][i]))
             columns = [Column(arrays) for arrays in lists]
             plan = _find(call, recipe, columns)
