@@ -9,6 +9,7 @@ from nbkern.elementwise.copy import concatenate, copy, to_device, to_host
 from nbkern.elementwise.fuse import fuse
 from nbkern.elementwise.prefetch import prefetch
 from nbkern.errors import CudaError, NoDeviceError, OutOfMemoryError
+from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.matmul import linear, matmul
 from nbkern.memory.allocation import empty, empty_cache, pinned_empty, synchronize, zeros
 from nbkern.memory.array import Array
@@ -32,11 +33,11 @@ _methods.bind()
 
 # Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
-    "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "Graph", "NoDeviceError", "OutOfMemoryError",
-    "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast", "cast_many", "concatenate",
-    "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info", "divide", "empty",
-    "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear", "log", "matmul",
-    "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad", "rms_norm",
-    "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "synchronize",
+    "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError",
+    "OutOfMemoryError", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast",
+    "cast_many", "concatenate", "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info",
+    "divide", "empty", "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear",
+    "log", "matmul", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad",
+    "rms_norm", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "synchronize",
     "to_device", "to_host", "zeros",
 ]  # fmt: skip

@@ -2,7 +2,9 @@
 
 import sys
 
-from nbkern.linalg import cublas
+from cuda.bindings import driver as bindings
+
+from nbkern.linalg.cublas import call
 from nbkern.runtime.kernel import Kernel
 from nbkern.runtime.simulated_driver import SimulatedDriver
 
@@ -14,9 +16,11 @@ def collect_kernels():
         if name.startswith("nbkern.") and hasattr(module, "cu"):
             module.cu = driver
 
+    driver.cuTensorMapEncodeTiled = lambda *given: (0, bindings.CUtensorMap())
+
     def configure(kernel, *grid):
         kernel._fixed.pack(*sys.modules[Kernel.__module__]._flat(grid[2:]))
         return lambda *words: kernels.append(kernel)
 
-    Kernel.configure, cublas.plan = configure, lambda problem: None
+    Kernel.configure, call.plan = configure, lambda problem: None
     return kernels

@@ -110,6 +110,15 @@ def check_activation(operation: str, activation: Any) -> None:
         )
 
 
+def scalar_function(operation: str, activation: Any, dtype: np.dtype) -> Any:
+    """What a formula calls to apply the activation to a value of this type."""
+    if not isinstance(activation, Fused):
+        return (_IN_FLOAT64 if dtype == FLOAT64 else _IN_FLOAT32)[activation]
+    if activation.formula.results([dtype])[0]:
+        raise TypeError(f"{operation}: activation {activation.name} returns a tuple; it takes one with one result")
+    return activation.formula
+
+
 @lru_cache(maxsize=256)
 def activated(
     operation: str, parameters: tuple[str, ...], around: Callable[..., Any], activation: Any, result: np.dtype | None
@@ -128,14 +137,11 @@ def activated(
                 "with no activation but 'relu'"
             )
         inner = computed_as(first)
-        if not isinstance(activation, Fused):
-            function = (_IN_FLOAT64 if inner == FLOAT64 else _IN_FLOAT32)[activation]
-        elif activation.formula.results([inner])[0]:
-            raise TypeError(f"{operation}: activation {activation.name} returns a tuple; it takes one with one result")
-        else:
-            function = activation.formula
         return formula_body(
-            Formula(around(function)), kinds, [inner] * len(kinds), [first if result is None else result]
+            Formula(around(scalar_function(operation, activation, inner))),
+            kinds,
+            [inner] * len(kinds),
+            [first if result is None else result],
         )
 
     return Map(operation, parameters, specialize)

@@ -178,6 +178,10 @@ class Map:
             words[i] = to_word(words[i])
         plan.launch(*words)
 
+    def launcher(self, sources: Sequence[Any], target: Layout) -> Launch:
+        """`run` for these layouts and classes of scalars. It takes addresses, and the bits of the scalars."""
+        return self._plan(tuple(sources), (target,)).launch
+
     def _body(self, sources: Sequence[Any]) -> Body:
         kinds = tuple(each.dtype if type(each) is Layout else KINDS[each] for each in sources)
         key = tuple(map(repr, kinds))  # np.dtype(float) == float, but they promote differently

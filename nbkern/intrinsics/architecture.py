@@ -10,6 +10,9 @@ from numba.cuda import cgutils
 from nbkern.intrinsics.define import typed
 
 OLDEST = 75
+OLDEST_FP8 = 89
+HOPPER = 90
+"""The only one with `wgmma`."""
 EARLY_START = 90
 """The first whose kernels can start before the one before them has ended."""
 

@@ -100,15 +100,22 @@ def converting(to: Any, twin: Function) -> Primitive:
     return typed(to, (to,), lambda context, builder, values: values[0], twin)
 
 
-def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function) -> Primitive:
-    """A PTX snippet with no side effects. Its result is $0 and its arguments follow."""
-    constraints = ",".join(["=" + _CONSTRAINTS[result.name], *(_CONSTRAINTS[each.name] for each in parameters)])
+def ptx(template: str, result: Any, parameters: Sequence[Any], twin: Function, pure: bool = True) -> Primitive:
+    """A PTX snippet, by default with no side effects. Its result, unless void, is $0, and its arguments follow."""
+    outputs = [] if result == types.void else ["=" + _CONSTRAINTS[result.name]]
+    constraints = ",".join([*outputs, *(_CONSTRAINTS[each.name] for each in parameters), *["~{memory}"] * (not pure)])
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-        prototype = ir.FunctionType(context.get_value_type(result), [value.type for value in values])
-        return builder.call(ir.InlineAsm(prototype, template, constraints), values, attrs=("readnone", "nounwind"))
+        returned = context.get_value_type(result) if outputs else ir.VoidType()
+        snippet = ir.InlineAsm(ir.FunctionType(returned, [v.type for v in values]), template, constraints, not pure)
+        return builder.call(snippet, values, attrs=("readnone" if pure else "convergent", "nounwind"))
 
     return typed(result, parameters, emit, twin)
+
+
+def instruction(template: str, parameters: Sequence[Any], twin: Function, result: Any = types.void) -> Primitive:
+    """A PTX snippet that stays in its place among the others and among memory accesses."""
+    return ptx(template, result, parameters, twin, pure=False)
 
 
 def numba_type(dtype: np.dtype) -> Any:

@@ -8,7 +8,7 @@ import numpy as np
 from numba import types
 
 from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32, unsigned
-from nbkern.intrinsics.architecture import architecture
+from nbkern.intrinsics.architecture import OLDEST_FP8, architecture
 from nbkern.intrinsics.bits import from_bits, low_bits, to_bits, u32
 from nbkern.intrinsics.define import Function, Primitive, device, ptx
 
@@ -103,7 +103,7 @@ def _encode_fp8(dtype: np.dtype) -> Function:
     def encode(x: Any) -> Any:
         bits = _bits_of(x)
         size = u32(bits & _MAGNITUDE)
-        if architecture() >= 89:
+        if architecture() >= OLDEST_FP8:
             code = u32(hardware(_float_of(size)))
         elif size < smallest_normal:
             code = u32(_bits_of(_float_of(size) + aligner) - _bits_of(aligner))

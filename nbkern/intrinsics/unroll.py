@@ -1,5 +1,6 @@
 """Loops that are unrolled at compile time, over tuples, so that every value stays in a register."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from typing import Any
@@ -46,8 +47,10 @@ def _mapping(functions: tuple[Function, ...] | Function, zipped: int) -> Functio
         return result, emit
 
     def twin(*given: Any) -> tuple[Any, ...]:
-        shared, chosen = given[zipped:], spread(len(given[0]))
-        return tuple([function(*own, *shared) for function, *own in zip(chosen, *given[:zipped], strict=True)])
+        if not isinstance(functions, tuple):  # the simulator spends most of its time here
+            return tuple(map(functions, *given[:zipped], *map(itertools.repeat, given[zipped:])))
+        shared = given[zipped:]
+        return tuple([function(*own, *shared) for function, *own in zip(functions, *given[:zipped], strict=True)])
 
     return primitive(resolve, twin)
 
@@ -91,6 +94,25 @@ def pairwise(function: Function) -> Function:
 def in_turn(function: Function) -> Function:
     """`in_turn(f)((a, b, c))` is `f(f(a, b), c)`."""
     return _reducing(function, reduce)
+
+
+def folded(function: Function) -> Function:
+    """`folded(f)(start, (a, b), c)` is `f(f(start, a, c), b, c)`, for a function that keeps the type of `start`."""
+
+    def resolve(typingctx: Any, start: Any, items: Any, *shared: Any) -> tuple[Any, Emit]:
+        result, step = _call(typingctx, function, (start, items[0], *shared))
+        assert result == start, (result, start)
+
+        def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+            leaves = [builder.extract_value(values[1], i) for i in range(len(items))]
+            return reduce(lambda *pair: step(context, builder, [*pair, *values[2:]]), leaves, values[0])
+
+        return result, emit
+
+    def twin(start: Any, items: Any, *shared: Any) -> Any:
+        return reduce(lambda so_far, item: function(so_far, item, *shared), items, start)
+
+    return primitive(resolve, twin)
 
 
 def _rearranging(arrange: Callable[[Sequence[Sequence[Any]]], tuple[Any, ...]]) -> Function:

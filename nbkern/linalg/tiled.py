@@ -1,110 +1,167 @@
-"""The portable product: tiles of both operands in shared memory, and a square of results in each thread."""
+"""The portable product: tiles of both operands in shared memory, and a square of sums in each thread's registers."""
 
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from numba import cuda, types
+from numba import cuda
 
-from nbkern.dispatch.scalars import float_word
-from nbkern.dtypes import computed_as
-from nbkern.intrinsics.bits import from_bits, u32
-from nbkern.intrinsics.convert import decoder, encoder
-from nbkern.intrinsics.define import device, numba_type
+from nbkern.dtypes import FLOAT64
+from nbkern.intrinsics.bits import i32, u32
+from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
-from nbkern.intrinsics.packs import load, store
-from nbkern.intrinsics.unroll import repeat
-from nbkern.linalg.problem import Gemm, Problem
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
+from nbkern.intrinsics.unroll import flatten, folded, repeat
+from nbkern.linalg.epilogue import FRAME, SIDES, STRIDES, Epilogue, alpha_reader, called_off, finisher, frame_of
+from nbkern.linalg.problem import WORDS, A, B, Gemm, Problem, transposed
+from nbkern.linalg.split_k import in_parts
+from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
 
-SQUARE = 4
-DEPTH = 16
-_DEPTH_BITS = 4
+_DEPTH = 16
+_RUN = 16
+"""Summing this many steps by themselves keeps a long K accurate."""
+
+_SHAPES = (16, 8), (16, 4), (8, 4)
+"""The threads along a tile's side, and the sums along a thread's, largest first."""
 
 
-def plan(problem: Problem) -> Gemm:
-    (batch, m, n), k = problem.c.shape, problem.a.shape[2]
-    side = 16 if min(m, n) >= 128 else 8
-    down, across = -(-m // (side * SQUARE)), -(-n // (side * SQUARE))
-    # Each operand as (between batches, along its own side of the tile, along k).
-    a, b = problem.a.strides, (problem.b.strides[0], problem.b.strides[2], problem.b.strides[1])
-    launch = _kernel(problem.a.dtype, problem.c.dtype, side).configure(
-        batch * down * across,
-        side * side,
-        a,
-        b,
-        problem.c.strides,
-        m,
-        n,
-        k,
-        divisor(across),
-        divisor(down),
-        problem.relu,
+def plan(problem: Problem, gpu: Device) -> Gemm:
+    batch, m, n, k = problem.sides
+    for side, square in _SHAPES[problem.summed == FLOAT64 :]:
+        down, across = -(-m // (side * square)), -(-n // (side * square))
+        if min(m, n) >= 2 * side * square and batch * down * across >= gpu.multiprocessors:
+            break
+    tiles = batch * down * across
+    splits = max(1, min(4 * gpu.multiprocessors // tiles, k // (_DEPTH * _RUN)))
+
+    def launch(part: Problem) -> Gemm:
+        kernel = _kernel(part.a.dtype, part.b.dtype, Epilogue.of(part), side, square)
+        counts = divisor(across), divisor(down), divisor(splits)
+        strides = part.a.strides, transposed(part.b).strides
+        return kernel.configure(tiles * splits, side * side, frame_of(part), *strides, *counts)
+
+    return in_parts(problem, splits, launch)
+
+
+def _mover(dtype: np.dtype, summed: np.dtype, tile: int, threads: int, pitch: int) -> tuple[Function, Function]:
+    """A thread's share of an operand's tile: from global memory into registers, and from there into shared memory.
+
+    Neighbouring threads go along whichever axis is closer in memory. Strides are of the batch, the lines and K.
+    """
+    count, size, lines_apart, depths_apart = (
+        tile * _DEPTH // threads,
+        summed.itemsize,
+        threads // _DEPTH,
+        threads // tile,
     )
-    summed = computed_as(problem.a.dtype)
-    word = float_word(summed)
-    return lambda a, b, c, bias, alpha, beta: launch(a, b, c, bias, word(alpha), word(beta))
-
-
-@cache
-def _kernel(operand: np.dtype, result: np.dtype, side: int) -> Kernel:
-    summed, tile, threads = computed_as(operand), side * SQUARE, side * side
-    zero, scale, held, result_size = summed.type(0), from_bits(summed), numba_type(summed), result.itemsize
-    load_operand, decode_operand = load(operand.itemsize, 1), decoder(operand)
-    load_result, decode_result = load(result_size, 1), decoder(result)
-    store_result, encode_result = store(result_size, 1), encoder(result, summed)
-    lines, cells, tile_shape = tuple(range(SQUARE)), tuple(range(SQUARE * SQUARE)), (DEPTH, tile + 1)
-    zeros = (zero,) * len(cells)
+    read, decode, turns = strip_reader(dtype.itemsize, count, False), strip_decoder(dtype, summed), tuple(range(count))
+    write = shared_store(summed, 1)
+    write_all = repeat(device(lambda turn, value, at, apart: write(at + turn * apart, (value,))), 2)
 
     @device
-    def stage(shared: Any, corner: Any, strides: Any, lines_left: Any, depth_left: Any) -> None:
-        for turn in range(tile * DEPTH // threads):
-            # Neighbouring threads go along whichever axis is closer in memory.
-            at = u32(cuda.threadIdx.x + turn * threads)
-            along_k = abs(strides[2]) < abs(strides[1])
-            line, depth = (at // u32(DEPTH), at % u32(DEPTH)) if along_k else (at % u32(tile), at // u32(tile))
-            value = zero
-            if u32(line) < lines_left and u32(depth) < depth_left:
-                value = decode_operand(load_operand(corner + line * strides[1] + depth * strides[2])[0])
-            shared[depth, line] = value
+    def first_place(strides: Any) -> Any:
+        thread, along_k = u32(cuda.threadIdx.x), abs(strides[2]) < abs(strides[1])
+        line = i32(thread // u32(_DEPTH) if along_k else thread % u32(tile))
+        return along_k, line, i32(thread % u32(_DEPTH) if along_k else thread // u32(tile))
 
     @device
-    def finish(
-        cell: Any, total: Any, words: Any, c: Any, corner: Any, row: Any, column: Any, m: Any, n: Any, relu: Any
+    def fetch(corner: Any, strides: Any, lines_left: Any, depth_left: Any) -> Any:
+        along_k, line, depth = first_place(strides)
+        lines, depths = i32(min(lines_left, tile) - line), i32(max(min(depth_left, _DEPTH), 0) - depth)
+        left = (
+            u32(lines + lines_apart - 1) // u32(lines_apart)
+            if along_k
+            else u32(depths + depths_apart - 1) // u32(depths_apart)
+        )
+        stride = lines_apart * strides[1] if along_k else depths_apart * strides[2]
+        return read(corner + line * strides[1] + depth * strides[2], stride, i32(left if min(lines, depths) > 0 else 0))
+
+    @device
+    def keep(fetched: Any, shared: Any, strides: Any) -> None:
+        along_k, line, depth = first_place(strides)
+        apart = lines_apart * size if along_k else depths_apart * pitch
+        write_all(turns, decode(fetched), shared + depth * pitch + line * size, apart)
+
+    return fetch, keep
+
+
+@lru_cache(maxsize=256)
+def _kernel(a_type: np.dtype, b_type: np.dtype, epilogue: Epilogue, side: int, square: int) -> Kernel:
+    summed, tile, threads = epilogue.summed, side * square, side * side
+    size, per_pack = summed.itemsize, PACK_BYTES // summed.itemsize
+    pitch = tile * size + PACK_BYTES
+    tile_bytes = _DEPTH * pitch
+    (fetch_a, keep_a), (fetch_b, keep_b) = (_mover(each, summed, tile, threads, pitch) for each in (a_type, b_type))
+    # A thread's lines come in packs, and neighbouring threads have neighbouring packs.
+    lines = tuple(i // per_pack * side * per_pack + i % per_pack for i in range(square))
+    packs = tuple(line * size for line in lines[::per_pack])
+    zeros = ((summed.type(0),) * square,) * square
+    read, read_one, write = shared_load(summed, per_pack), shared_load(summed, 1), shared_store(summed, 1)
+    read_alpha, finish, depths = alpha_reader(summed), finisher(epilogue), tuple(range(0, tile_bytes, pitch))
+
+    take = repeat(device(lambda offset, at: read(at + offset)))
+    add_row = repeat(device(lambda total, y, x: total + x * y), 2)
+    add_square = repeat(device(lambda row, x, ys: add_row(row, ys, x)), 2)
+    add_tiles = folded(
+        device(
+            lambda sums, depth, a, b: add_square(sums, flatten(take(packs, a + depth)), flatten(take(packs, b + depth)))
+        )
+    )
+    add_rows = repeat(device(lambda total, part: total + part), 2)
+    combine = repeat(device(lambda totals, parts: add_rows(totals, parts)), 2)
+    put_row = repeat(device(lambda line, value, at: write(at + line * size, (value,))), 2)
+
+    @device
+    def finish_rows(
+        line: Any, sums: Any, alpha: Any, words: Any, frame: Any, outer: Any, row: Any, column: Any
     ) -> None:
-        row, column = row + (cell >> 2) * side, column + (cell & 3) * side
-        if row < m and column < n:
-            at, value, beta = corner + row * c[1] + column * c[2], scale(words[4]) * total, scale(words[5])
-            if beta != zero:
-                value += beta * decode_result(load_result(at)[0])
-            if words[3]:
-                value += decode_result(load_result(words[3] + column * result_size)[0])
-            store_result(at, (encode_result(zero if relu and value <= zero else value),))
+        """Through shared memory, so that stores are contiguous and the epilogue is in the code once for each line."""
+        y, x = u32(cuda.threadIdx.x) // u32(side), u32(cuda.threadIdx.x) % u32(side)
+        staged = shared_start() + i32(y) * pitch
+        put_row(lines, sums, staged + i32(x) * PACK_BYTES)
+        cuda.syncthreads()  # the rows are whole
+        place = i32(x)
+        while place < tile:
+            total = read_one(staged + place * size)[0]
+            finish(total, alpha, words, frame, outer, row + i32(y) * per_pack + line, column + place)
+            place = i32(place + side)
+        cuda.syncthreads()  # nobody still reads them
 
-    take = repeat(device(lambda line, shared, depth, first: shared[depth, u32(first + line * side)]))
-    accumulate = repeat(device(lambda cell, total, x, y: total + x[cell >> 2] * y[cell & 3]), 2)
-    combine, finish_all = repeat(device(lambda total, part: total + part), 2), repeat(finish, 2)
+    finish_all = repeat(finish_rows, 2)
 
     @cuda.jit
-    def gemm(words: Any, a: Any, b: Any, c: Any, m: Any, n: Any, k: Any, across: Any, down: Any, relu: Any) -> None:
-        a_tile = cuda.shared.array(tile_shape, held)
-        b_tile = cuda.shared.array(tile_shape, held)
-        rest, tile_column = divide(cuda.blockIdx.x, across)
-        batch, tile_row = divide(rest, down)
-        row, column = tile_row * tile, tile_column * tile
-        y, x = u32(u32(cuda.threadIdx.x) // u32(side)), u32(u32(cuda.threadIdx.x) % u32(side))
-        totals = zeros
-        for step in range((k + DEPTH - 1) >> _DEPTH_BITS):
-            start = step * DEPTH
-            stage(a_tile, words[0] + batch * a[0] + row * a[1] + start * a[2], a, m - row, k - start)
-            stage(b_tile, words[1] + batch * b[0] + column * b[1] + start * b[2], b, n - column, k - start)
-            cuda.syncthreads()  # the tiles are whole
-            parts = zeros  # summing each tile on its own keeps a long k accurate
-            for depth in range(DEPTH):
-                parts = accumulate(cells, parts, take(lines, a_tile, depth, y), take(lines, b_tile, depth, x))
-            totals = combine(totals, parts)
-            cuda.syncthreads()  # nobody still reads them
-        finish_all(cells, totals, words, c, words[2] + batch * c[0], row + y, column + x, m, n, relu)
+    def tiled_gemm(words: Any, frame: Any, a: Any, b: Any, across: Any, down: Any, splits: Any) -> None:
+        if called_off(words):
+            return
+        (m, n, k), (rest, tile_column) = frame[SIDES], divide(cuda.blockIdx.x, across)
+        outer, tile_row = divide(rest, down)
+        batch, split = divide(outer, splits)
+        row, column, start, stride = tile_row * tile, tile_column * tile, split * _DEPTH, splits[0] * _DEPTH
+        a_at, b_at = words[A] + batch * a[0] + row * a[1], words[B] + batch * b[0] + column * b[1]
+        y, x = u32(cuda.threadIdx.x) // u32(side), u32(cuda.threadIdx.x) % u32(side)
+        next_a, next_b = (
+            fetch_a(a_at + start * a[2], a, m - row, k - start),
+            fetch_b(b_at + start * b[2], b, n - column, k - start),
+        )
+        totals, parts, step = zeros, zeros, u32(0)
+        while start < k:
+            # One barrier does for two buffers: whoever passed it has finished with the other.
+            shared = u32(shared_start() + (step & 1) * 2 * tile_bytes)
+            keep_a(next_a, shared, a)
+            keep_b(next_b, shared + tile_bytes, b)
+            cuda.syncthreads()
+            start, step = start + stride, u32(step + 1)
+            next_a = fetch_a(a_at + start * a[2], a, m - row, k - start)
+            next_b = fetch_b(b_at + start * b[2], b, n - column, k - start)
+            parts = add_tiles(parts, depths, shared + i32(y) * PACK_BYTES, shared + tile_bytes + i32(x) * PACK_BYTES)
+            if step & _RUN - 1 == 0:
+                totals, parts = combine(totals, parts), zeros
+        cuda.syncthreads()  # the tiles' room is free
+        finish_all(lines, combine(totals, parts), read_alpha(words), words, frame, outer, row, column)
 
-    strides = types.UniTuple(types.int64, 3)
-    return Kernel(gemm, 6, (*[strides] * 3, *[types.int64] * 3, DIVISOR, DIVISOR, types.uint32), threads)
+    return Kernel(
+        tiled_gemm, WORDS, (FRAME, STRIDES, STRIDES, DIVISOR, DIVISOR, DIVISOR), threads, shared=4 * tile_bytes
+    )

@@ -41,9 +41,9 @@ def zeroed(layout: Layout) -> Array:
 
 
 def clear(array: Array) -> Array:
-    """Fills a dense array with zeros."""
+    """Fills the bytes that an array spans with zeros."""
     if array.size:
-        check(cu.cuMemsetD8Async(array.address, 0, array.nbytes, current().stream.handle))
+        check(cu.cuMemsetD8Async(array.address, 0, array.layout.high, current().stream.handle))
     return array
 
 

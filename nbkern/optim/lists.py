@@ -12,11 +12,11 @@ from nbkern.dispatch.call import Call
 from nbkern.dtypes import BOOL, FLOAT32, FLOAT64, as_dtype, computed_as, is_float
 from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.convert import decoder, encoder
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import library
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.allocation import clear
 from nbkern.memory.array import Array, allocate, packed

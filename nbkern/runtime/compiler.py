@@ -14,10 +14,13 @@ from cuda.bindings import nvjitlink
 from numba import cuda
 from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
+from numba.cuda.cudadrv import nvvm
 
 from nbkern.errors import CudaError
-from nbkern.intrinsics.architecture import EARLY_START
+from nbkern.intrinsics.architecture import EARLY_START, HOPPER
+from nbkern.intrinsics.tensor_copy import MAP_BYTES
 
+_HOPPER_ALONE = f".target sm_{HOPPER}a"
 INSTALL_HINT = "install nbkern's cu13 extra, or cu12 for a CUDA 12 driver: pip install '.[cu13]' in nbkern's folder"
 
 
@@ -75,9 +78,34 @@ def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: in
     return ptx.replace(mangled, entry_name(kernel))
 
 
+def for_hopper(ptx: str, cluster: int, maps: int) -> str:
+    """Adds what Numba cannot say: Hopper's own instructions, clusters, and tensor maps as the last parameter."""
+    last = re.findall(r"\.param \.[ub]64 (\w+)\s*\)\s*\.maxntid", ptx)[0]
+    ptx = re.sub(rf"\.param \.[ub]64 {last}\b", f".param .align 64 .b8 {last}[{maps * MAP_BYTES}]", ptx)
+    ptx = re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{last}\];", rf"mov.b64 \1, {last}; cvta.param.u64 \1, \1;", ptx)
+    clusters = f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1" * (cluster > 1)
+    ptx = re.sub(r"\.maxntid.*", rf"\g<0>\n.minnctapersm 1{clusters}", ptx)
+    return ptx.replace(f".target sm_{HOPPER}", _HOPPER_ALONE)
+
+
+def _whole_program(ptx: str) -> bytes:
+    """PTX as a module for link-time optimization. Otherwise nvJitLink leaves `setmaxnreg` out, for others to link."""
+    body = re.sub(r"\.common .*", "", ptx.partition(".address_size 64")[2])
+    quoted = re.sub(r'["\\\n\t]', lambda special: f"\\{ord(special[0]):02X}", body)
+    module = (
+        f'target triple = "nvptx64-nvidia-cuda"\ntarget datalayout = "{nvvm.NVVM().data_layout}"\n'
+        f'module asm "{quoted}"\n!nvvmir.version = !{{!0}}\n!0 = !{{i32 2, i32 0}}'
+    )
+    return nvvm.compile_ir(module, arch=f"compute_{HOPPER}a", gen_lto=None)
+
+
 def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and the assembler's report of registers and spills."""
     options = [f"-arch=sm_{architecture}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    kind, code = nvjitlink.InputType.PTX, ptx.encode()
+    if _HOPPER_ALONE in ptx:
+        options = [options[0] + "a", *options[1:], "-lto"]
+        kind, code = nvjitlink.InputType.LTOIR, _whole_program(ptx)
     linker = nvjitlink.create(len(options), options)
 
     def read(size: Any, fill: Any) -> bytes:
@@ -86,7 +114,7 @@ def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
         return bytes(buffer)
 
     try:
-        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, ptx.encode(), len(ptx), "kernel.ptx")
+        nvjitlink.add_data(linker, kind, code, len(code), "kernel")
         nvjitlink.complete(linker)
         cubin = read(nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
         return cubin, read(nvjitlink.get_info_log_size, nvjitlink.get_info_log).decode()

@@ -10,6 +10,7 @@ from typing import Any
 from numba import types
 
 from nbkern.intrinsics.define import SIMULATED
+from nbkern.intrinsics.tensor_copy import MAP_BYTES
 from nbkern.runtime import compiler
 from nbkern.runtime.cache import cached
 from nbkern.runtime.context import PARAMETER_SLOTS, current, local
@@ -27,6 +28,7 @@ Launch = Callable[..., None]
 # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
 _MOST_REGISTERS = 128
+_SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _functions: dict[tuple[str, Device], Any] = {}
 _loading = kept_across_forks(threading.RLock())
 
@@ -44,23 +46,37 @@ class Kernel:
 
     Its first parameter is a tuple of `words` int64s that change from call to call, such as addresses. The others,
     of the types `fixed`, are bound by `configure`. It gets at most `registers`, or as few more as avoid spills.
+
+    A block has `shared` bytes at `shared_start()`, and is one of a `cluster`. With `maps`, the last parameter is that
+    many tensor maps, and they come after the words of a launch.
     """
 
     def __init__(
-        self, function: Any, words: int, fixed: Sequence[Any], threads: int, registers: int | None = None
+        self,
+        function: Any,
+        words: int,
+        fixed: Sequence[Any],
+        threads: int,
+        registers: int | None = None,
+        *,
+        shared: int = 0,
+        cluster: int = 1,
+        maps: int = 0,
     ) -> None:
         self.function, self.words, self.threads, self.registers = function, words, threads, registers
-        self.signature = (types.UniTuple(types.int64, words), *fixed)
+        self.shared, self.cluster, self.maps = shared, cluster, maps
+        self.signature = (types.UniTuple(types.int64, words), *fixed, *[types.int64] * bool(maps))
         slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
         if words + len(slots) > PARAMETER_SLOTS:
             raise ValueError(f"too many arrays and axes for one kernel: {words + len(slots)} parameters")
         self._handles: dict[Device, Any] = {}
         self._fixed = struct.Struct("<" + "".join(slots))
         # A CUlaunchConfig (grid, block, shared memory; stream and attributes), then the parameters.
-        self._call = struct.Struct(f"<32s24s{words}q{self._fixed.size}s")
+        self._call = struct.Struct(f"<32s24s{words}q{self._fixed.size}s{f'{maps * MAP_BYTES}s' * bool(maps)}")
 
     def ptx(self, architecture: int) -> str:
-        return compiler.to_ptx(self.function, self.signature, self.threads, architecture)
+        ptx = compiler.to_ptx(self.function, self.signature, self.threads, architecture)
+        return compiler.for_hopper(ptx, self.cluster, self.maps) if self.maps else ptx
 
     def cubin(self, ptx: str, architecture: int) -> tuple[bytes, str]:
         """The machine code, and the assembler's report."""
@@ -75,23 +91,41 @@ class Kernel:
             return self._handles[device]
         actual, assumed = device.architecture, device.assumed
         key = fingerprint(
-            self.function, self.signature, self.threads, self.registers, assumed, actual, compiler.toolchain()
+            self.function,
+            self.signature,
+            self.threads,
+            self.registers,
+            self.shared,
+            self.cluster,
+            self.maps,
+            assumed,
+            actual,
+            compiler.toolchain(),
         )
         with _loading, beside_captures():
             if (key, device) not in _functions:
                 cubin = cached(f"{key}.cubin", lambda: self.cubin(self.ptx(assumed), actual)[0])
                 module = check(cu.cuModuleLoadData(cubin))
                 function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
+                if self.shared:
+                    check(cu.cuFuncSetAttribute(function, _SHARED_LIMIT, self.shared))
                 _functions[key, device] = ctypes.byref(ctypes.c_char.from_address(int(function)))
         return self._handles.setdefault(device, _functions[key, device])
+
+    def _pack_with_maps(self, *parts: Any) -> None:
+        """They go last, where they may run past their slot."""
+        self._call.pack_into(*parts[:-2], parts[-1], parts[-2])
 
     def configure(self, blocks: int, threads: int, *fixed: Any) -> Launch:
         """A function that takes the words and queues the kernel, on the stream that `current` last gave."""
         if SIMULATED:
-            return lambda *words: simulate(self.function, blocks, threads, local.state.stream.handle, (words, *fixed))
-        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, 0), (self._fixed.pack(*_flat(fixed)),)
+            count = self.words
+            return lambda *words: simulate(
+                self, blocks, threads, local.state.stream.handle, (words[:count], *fixed, *words[count:])
+            )
+        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, self.shared), (self._fixed.pack(*_flat(fixed)),)
         device = current().device
-        pack: Any = self._call.pack_into
+        pack: Any = self._pack_with_maps if self.maps else self._call.pack_into
         handle = self._load(device)
 
         def launch(*words: int) -> None:

@@ -40,7 +40,7 @@ class SimulatedDriver:
         vars(self).update(dict.fromkeys(_MAKE_HANDLES.split(), lambda *given: (_OK, next(handles))))
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("cu") and name != "cuuint64_t":
+        if name.startswith("cu") and not name.startswith("cuuint"):
             raise AttributeError(f"the simulator has no {name}")
         return getattr(bindings, name)
 

@@ -13,7 +13,7 @@ from numba.cuda.simulator import kernel as numba_simulator
 from numba.cuda.simulator.kernel import BlockManager, BlockThread, FakeCUDAKernel
 from numba.cuda.simulator.kernelapi import FakeCUDAModule
 
-from nbkern.intrinsics.shuffle import PATIENCE_SECONDS
+from nbkern.intrinsics.block import PATIENCE_SECONDS, SimulatedBlock
 from nbkern.runtime.driver import DEFAULT_STREAM, cu
 from nbkern.runtime.forks import kept_across_forks
 
@@ -79,11 +79,19 @@ class _Block(BlockManager):
     """For nbkern's kernels, in which all threads reach every barrier. Numba's own starves them by polling."""
 
     def run(self, place: tuple[int, ...], *arguments: Any) -> None:
-        work = partial(self._f, *arguments)
-        threads = [BlockThread(work, self, place, each, False) for each in np.ndindex(*self._block_dim)]
-        barrier = threading.Barrier(len(threads), timeout=PATIENCE_SECONDS)
+        """The first block of a cluster runs all of it."""
+        size, work, threads = self._block_dim[0], partial(self._f, *arguments), []
+        if place[0] % self._f.cluster:
+            return
+        cluster: list[SimulatedBlock] = []
+        meeting = threading.Barrier(size * self._f.cluster, timeout=PATIENCE_SECONDS)
+        for index in range(place[0], place[0] + self._f.cluster):
+            block = SimulatedBlock(size, self._f.shared, cluster, meeting)
+            barrier = threading.Barrier(size, timeout=PATIENCE_SECONDS)
+            for each in np.ndindex(*self._block_dim):
+                threads.append(thread := BlockThread(work, self, (index, 0, 0), each, False))
+                thread.block, thread.syncthreads = block, barrier.wait
         for thread in threads:
-            thread.syncthreads = barrier.wait
             thread.start()
         for thread in threads:
             thread.join()
@@ -96,11 +104,12 @@ class _Block(BlockManager):
 numba_simulator.BlockManager = lambda f, *rest: (_Block if f.__module__ == __name__ else BlockManager)(f, *rest)
 
 
-def simulate(kernel: Callable[..., None], blocks: int, threads: int, handle: int, arguments: Sequence[Any]) -> None:
+def simulate(kernel: Any, blocks: int, threads: int, handle: int, arguments: Sequence[Any]) -> None:
     def quietly() -> None:
         with np.errstate(all="ignore"):  # a GPU overflows in silence
-            kernel(*arguments)
+            kernel.function(*arguments)
 
+    vars(quietly).update(shared=kernel.shared, cluster=kernel.cluster)
     cuda.jit(quietly)[blocks, threads, SimulatedStream(handle)]()
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from numba import cuda, types
 
 from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divisor
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.intrinsics.unroll import across, regroup, repeat
 from nbkern.memory.walk.access import Mode, Port, reader, singly, writer
 from nbkern.memory.walk.nest import Nest

@@ -8,9 +8,9 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from nbkern.intrinsics.bits import low_bits, u32
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import load, store
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.intrinsics.unroll import repeat
 
 THREADS = 256

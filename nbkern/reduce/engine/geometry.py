@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.memory.layout import Shape
 from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine.fold import Fold

@@ -7,9 +7,9 @@ from numba import cuda, types
 
 from nbkern.dtypes import computed_as
 from nbkern.intrinsics.bits import u32
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.intrinsics.unaligned import MARGIN
 from nbkern.intrinsics.unroll import across, flatten, regroup, repeat
 from nbkern.memory.walk.access import locator

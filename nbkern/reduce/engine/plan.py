@@ -7,8 +7,8 @@ from functools import lru_cache
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.shuffle import WARP
 from nbkern.memory.array import Array
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, side_by_side

@@ -11,9 +11,10 @@ import numpy as np
 from numba import cuda
 
 from nbkern.intrinsics.bits import from_bits, to_bits, u32
+from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import bits_type
-from nbkern.intrinsics.shuffle import WARP, nested, shuffle_index, shuffle_xor
+from nbkern.intrinsics.shuffle import nested, shuffle_index, shuffle_xor
 from nbkern.intrinsics.unroll import across, repeat
 from nbkern.reduce.engine.fold import Fold
 

@@ -1,0 +1,42 @@
+"""A warp's tensor-core product of 16 x 8 and 8 x 8 floats in registers, from compute capability 8.0."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+
+from nbkern.intrinsics.block import WARP, exchange, this_thread
+from nbkern.intrinsics.define import typed
+
+OLDEST_MMA = 80
+KEPT_BITS = 0xFFFFE000
+"""Of each operand. They hold any float16 or bfloat16."""
+
+_FOUR, _TWO = types.UniTuple(types.float32, 4), types.UniTuple(types.float32, 2)
+_TEXT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$8,$9,$10,$11}, {$12,$13}, {$4,$5,$6,$7};"
+
+
+def _emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+    given = [builder.extract_value(each, i) for each in values for i in range(each.type.count)]
+    given[4:] = [builder.bitcast(each, ir.IntType(32)) for each in given[4:]]
+    prototype = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * 4), [each.type for each in given])
+    sums = builder.asm(prototype, _TEXT, "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r", given, True)
+    return context.make_tuple(builder, _FOUR, [builder.extract_value(sums, i) for i in range(4)])
+
+
+def _twin(sums: Any, a: Any, b: Any) -> Any:
+    lanes = (np.array(exchange((*a, *b)), np.float32).view(np.uint32) & KEPT_BITS).view(np.float32).reshape(8, 4, 6)
+    group, place = divmod(this_thread().thread_id % WARP, 4)
+    rows, columns = lanes[group, :, :4].reshape(8, 2).T, lanes[2 * place : 2 * place + 2, :, 4:].reshape(2, 8).T
+    return tuple(((rows.astype(float) @ columns).ravel() + sums).astype(np.float32))
+
+
+mma = typed(_FOUR, (_FOUR, _FOUR, _TWO), _emit, _twin)
+"""`mma(sums, a, b)`. With g and t as `divmod(lane, 4)`, a lane has, in this order:
+
+- of a, (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4);
+- of b, (t, g) and (t + 4, g);
+- of the sums, (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
+"""

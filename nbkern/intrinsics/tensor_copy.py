@@ -1,0 +1,111 @@
+"""Hopper's copy engine (TMA), which moves a box of a batch of matrices between global and shared memory.
+
+Coordinates are along a row, down the rows and through the batch. What lies outside the matrix loads as zero and is not
+stored. In shared memory the box is swizzled.
+"""
+
+import ctypes
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numba import types
+
+from nbkern.intrinsics.barriers import simulated_barrier
+from nbkern.intrinsics.block import this_thread
+from nbkern.intrinsics.define import Function, instruction, typed
+
+MAP_BYTES = 128
+WIDEST_BOX = 128
+"""Bytes. A box is 32, 64 or 128 wide."""
+
+_PLACE = (types.int32,) * 3
+_LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+
+
+class TensorMap(NamedTuple):
+    """What the simulator has in place of the driver's encoding."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    width: int
+    rows: int
+
+    def window(self, x: int, y: int, z: int) -> np.ndarray:
+        """The bytes of a box that are inside the matrix."""
+        rows = min(self.rows, self.shape[1] - y) if z < self.shape[0] else 0
+        width = min(self.width, (self.shape[2] - x) * self.itemsize)
+        if min(rows, width) <= 0:
+            return np.empty((0, 0), np.uint8)
+        start, pitch = self.address + z * self.strides[0] + y * self.strides[1] + x * self.itemsize, self.strides[1]
+        memory = (ctypes.c_uint8 * ((rows - 1) * pitch + width)).from_address(start)
+        return np.ndarray((rows, width), np.uint8, memory, 0, (pitch, 1))
+
+    def places(self, shared: int) -> np.ndarray:
+        if shared % (8 * self.width):
+            raise RuntimeError(f"misaligned box at {shared:#x}")
+        return swizzled(shared + np.arange(self.rows * self.width).reshape(self.rows, -1), self.width)
+
+
+def swizzled(address: Any, width: Any) -> Any:
+    """Where a byte of a box really is. Its row shuffles the 16-byte units, so that a column lies in all banks."""
+    return address ^ (address >> 3 & width - 16)
+
+
+def _load_twin(shared: int, source: TensorMap, barrier: int, x: int, y: int, z: int, blocks: int = 0) -> None:
+    box, inside, own = np.zeros((source.rows, source.width), np.uint8), source.window(x, y, z), this_thread().block
+    box[: len(inside), : inside.shape[1]] = inside
+    for block in [each for rank, each in enumerate(own.cluster) if blocks >> rank & 1] or [own]:
+        block.memory[source.places(shared)] = box
+        simulated_barrier(barrier, block).count(0, -box.size)
+
+
+def _store_twin(shared: int, target: TensorMap, x: int, y: int, z: int) -> None:
+    vars(this_thread()).setdefault("stores", []).append((shared, target, x, y, z))
+
+
+def _finish_stores(left: int) -> None:
+    """The twin reads shared memory as late as it may, so that reusing it too soon shows."""
+    thread = this_thread()
+    while len(vars(thread).get("stores", ())) > left:
+        shared, target, *place = thread.stores.pop(0)
+        inside = target.window(*place)
+        inside[...] = thread.block.memory[target.places(shared)][: len(inside), : inside.shape[1]]
+
+
+map_at = typed(
+    types.int64,
+    (types.int64, types.int64),
+    lambda context, builder, values: builder.add(values[0], builder.mul(values[1], values[1].type(MAP_BYTES))),
+    lambda maps, index: maps[index],
+)
+"""One of a kernel's tensor maps."""
+
+load_box = instruction(
+    _LOAD + " [$0], [$1, {$3, $4, $5}], [$2];", (types.uint32, types.int64, types.uint32, *_PLACE), _load_twin
+)
+"""Its bytes count at the barrier as they arrive."""
+
+multicast_box = instruction(
+    _LOAD + ".multicast::cluster [$0], [$1, {$3, $4, $5}], [$2], $6;",
+    (types.uint32, types.int64, types.uint32, *_PLACE, types.uint16),
+    _load_twin,
+)
+"""`load_box` into each block of the cluster whose bit is set in the last argument."""
+
+store_box = instruction(
+    "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, $4}], [$0]; cp.async.bulk.commit_group;",
+    (types.uint32, types.int64, *_PLACE),
+    _store_twin,
+)
+
+show_to_engine = instruction("fence.proxy.async.shared::cta;", (), lambda: None)
+"""Follows a thread's ordinary stores to shared memory that `store_box` will read."""
+
+
+@cache
+def await_stores(left: int) -> Function:
+    """Waits until at most `left` of this thread's stores have yet to read their boxes."""
+    return instruction(f"cp.async.bulk.wait_group.read {left};", (), lambda: _finish_stores(left))

@@ -1,0 +1,96 @@
+"""Fits a problem to cuBLAS: copies of the arrays that it cannot use, and a second pass for what it cannot do."""
+
+from nbkern.dtypes import BFLOAT16, FLOAT32, FP8, HALVES, promote
+from nbkern.elementwise.activations import RELU
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.linalg.cublas import call
+from nbkern.linalg.problem import (
+    BIAS,
+    OLD,
+    A,
+    B,
+    C,
+    Gemm,
+    Planner,
+    Problem,
+    alignment,
+    by_columns,
+    pitch,
+    transposed,
+    turned,
+)
+from nbkern.linalg.second_pass import then_map
+from nbkern.linalg.stand_ins import stand_in, through
+from nbkern.memory.layout import Layout, layout
+
+_SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
+"""From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
+
+
+def has_epilogue(problem: Problem) -> bool:
+    """Whether cuBLAS can do all of it in the product's kernel."""
+    bias, result, fp8 = problem.bias, problem.c.dtype, problem.dtype in FP8
+    return (
+        problem.activation in (None, "relu")
+        and not problem.residual
+        and (fp8 or (not problem.scaled and result in (problem.dtype, problem.summed)))
+        and not (
+            bias and (any(bias.strides[:2]) or promote((bias.dtype, result)) != result or (fp8 and result == FLOAT32))
+        )
+    )
+
+
+def _wants_alignment(problem: Problem) -> bool:
+    _, m, n, k = problem.sides
+    large = min(m, n, k) >= _SHORTEST_PADDED_SIDE and m * n * k >= _LEAST_PADDED_WORK
+    return problem.dtype in FP8 or (large and (problem.dtype in HALVES or problem.tf32))
+
+
+def _stand_ins(problem: Problem) -> dict[int, Layout]:
+    (_, m, n, k), fp8, align = problem.sides, problem.dtype in FP8, _wants_alignment(problem)
+    a_turned, b_turned = (False, True) if fp8 else (by_columns(problem.a), by_columns(problem.b))
+    if align:  # each side that runs along memory in some operand becomes whole packs
+        step = PACK_BYTES // problem.dtype.itemsize
+        m, n, k = m + -m % step * a_turned, n + -n % step, k + -k % step * (not a_turned or b_turned)
+    stand_ins = {}
+    for place, sides, turn in (A, (m, k), a_turned), (B, (k, n), b_turned), (C, (m, n), False), (OLD, (m, n), False):
+        if each := problem.arrays[place]:
+            dtype = problem.dtype if place < C and not fp8 else each.dtype
+            views = (each, transposed(each)) if place < C and not align else (transposed(each) if turn else each,)
+            usable = any(pitch(view) and (not align or alignment(view) == PACK_BYTES) for view in views)
+            if not (usable and each.dtype == dtype and each.shape[1:] == sides):
+                stand_ins[place] = stand_in(each, dtype, turn, sides)
+    bias = layout((problem.c.shape[0], m, n), (0, 0, problem.c.dtype.itemsize), problem.c.dtype, 0)
+    if problem.bias and problem.bias is not bias:
+        stand_ins[BIAS] = bias
+    return stand_ins
+
+
+def plan(problem: Problem, otherwise: Planner) -> Gemm:
+    """`otherwise` gets what cuBLAS has no kernel for."""
+
+    def again(other: Problem) -> Gemm:
+        return plan(other, otherwise)
+
+    def fitted(usable: Problem) -> Gemm:
+        if gemm := call.plan(usable):
+            return gemm
+        if usable.activation:
+            return _then_relu(again(usable._replace(activation=None)), usable.c)
+        return again(usable._replace(dtype=BFLOAT16)) if usable.dtype in FP8 else otherwise(usable)
+
+    if not has_epilogue(problem):
+        return then_map(problem, again)
+    if by_columns(problem.c) and not problem.bias:
+        return turned(problem, again)
+    return through(problem, _stand_ins(problem), fitted)
+
+
+def _then_relu(multiply: Gemm, c: Layout) -> Gemm:
+    relu = RELU.launcher([c], c)
+
+    def gemm(*words: int) -> None:
+        multiply(*words)
+        relu(words[C], words[C])
+
+    return gemm

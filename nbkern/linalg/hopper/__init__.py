@@ -1,0 +1,1 @@
+"""The warp-specialized product, for compute capability 9.0."""

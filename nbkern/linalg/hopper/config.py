@@ -1,0 +1,161 @@
+"""The shape of the warp-specialized kernel, and what follows from it."""
+
+import math
+import operator
+from dataclasses import dataclass, fields
+from typing import Any
+
+from nbkern.dtypes import FLOAT32, FP8, HALVES, as_dtype
+from nbkern.intrinsics.barriers import BARRIER_BYTES
+from nbkern.intrinsics.block import WARP
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX
+from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, padded
+
+TYPES = (*HALVES, *FP8, FLOAT32)
+MOST_SHARED_BYTES = 227 * 1024
+MOST_STAGES = 8
+WARP_ROWS = 16
+SLOT_BYTES = WARP_ROWS * WIDEST_BOX
+"""A warp's results leave through slots of this size."""
+
+PRODUCER_REGISTERS = 40
+_MOST_SLOTS = 4
+_LONGEST_SIDE = 256
+_REGISTER_FILE = 512
+"""For a thread of each warpgroup together."""
+
+_OTHER_REGISTERS = 32
+"""What a consumer needs beside its sums."""
+
+
+@dataclass(frozen=True)
+class GemmConfig:
+    """The warp-specialized kernel's shape. One that cannot run is a ValueError, which says why.
+
+    A block computes `tile_m` x `tile_n` results at a time, from a ring of `stages` that each hold `tile_k` of K.
+    With `cluster=2`, two blocks share the loads of `b`. With `ping_pong`, each of two consumer warpgroups has whole
+    tiles to itself, and finishes one while the other multiplies. `dtype` is the operands' type for the checks and
+    for `shared_bytes`; a call checks again with its own.
+    """
+
+    tile_m: int = 128
+    tile_n: int = 128
+    tile_k: int = 64
+    stages: int = 4
+    producer_warps: int = 4
+    consumer_warps: int = 8
+    cluster: int = 1
+    ping_pong: bool = False
+    dtype: Any = "bfloat16"
+
+    def __post_init__(self) -> None:
+        for name in (each.name for each in fields(self)[:-1]):
+            try:
+                value = operator.index(getattr(self, name))
+            except TypeError:
+                takes = "a bool" if name == "ping_pong" else "an integer"
+                raise TypeError(f"GemmConfig: {name} is {getattr(self, name)!r}; it takes {takes}") from None
+            object.__setattr__(self, name, bool(value) if name == "ping_pong" else value)
+        dtype = as_dtype("GemmConfig: dtype", self.dtype)
+        if dtype not in TYPES:
+            raise TypeError(f"GemmConfig: dtype is {dtype}; the tensor cores take {', '.join(map(str, TYPES))}")
+        object.__setattr__(self, "dtype", dtype.name)
+        self._require("stages", range(1, MOST_STAGES + 1))
+        self._require("producer_warps", range(1, 5))
+        self._require("consumer_warps", range(4, 13, 4), ", which are whole warpgroups")
+        if self.ping_pong:
+            self._require("consumer_warps", [8], " for ping_pong")
+        self._require("cluster", [1, 2])
+        rows = ROWS * self.team_warps // 4
+        self._require("tile_m", range(rows, _LONGEST_SIDE + 1, rows), f": a multiple of {ROWS} for each warpgroup")
+        self._require("tile_n", range(16, _LONGEST_SIDE + 1, 16))
+        self._require("tile_k", [DEPTH_BYTES * each // self.itemsize for each in (1, 2, 4, 8)], f" for {self.dtype}")
+        self.block_columns(self.always_promoted)
+        if self.shared_bytes > MOST_SHARED_BYTES:
+            raise ValueError(
+                f"GemmConfig: {self.stages} stages of {self.tile_m} x {self.tile_n} x {self.tile_k} {self.dtype} need "
+                f"{self.shared_bytes:,} bytes of shared memory; a block has {MOST_SHARED_BYTES:,}"
+            )
+
+    def _require(self, name: str, allowed: Any, why: str = "") -> None:
+        if getattr(self, name) not in allowed:
+            listed = ", ".join(map(str, allowed if len(allowed) <= 4 else (*allowed[:2], "...", allowed[-1])))
+            raise ValueError(f"GemmConfig: {name} is {getattr(self, name)}; it takes {listed}{why}")
+
+    @property
+    def threads(self) -> int:
+        """In a block."""
+        return WARP * (self.producer_warps + self.consumer_warps)
+
+    @property
+    def shared_bytes(self) -> int:
+        """Of a block: the stages, the slots for results, and the barriers."""
+        return self.barriers_at + self._barrier_bytes
+
+    @property
+    def itemsize(self) -> int:
+        """Of what the tensor cores read."""
+        return 1 if self.dtype.startswith("float8") else 2
+
+    @property
+    def always_promoted(self) -> bool:
+        """Whether this type's sums must leave the tensor cores after each stage, since those drop low bits."""
+        return self.itemsize == 1 or self.dtype == FLOAT32.name
+
+    @property
+    def team_warps(self) -> int:
+        """The consumer warps that share a tile."""
+        return self.consumer_warps // (1 + self.ping_pong)
+
+    @property
+    def slabs(self) -> int:
+        """The runs of 64 rows that a warpgroup has."""
+        return self.tile_m // (WARP_ROWS * self.team_warps)
+
+    @property
+    def stage_bytes(self) -> int:
+        pieces = 3 if self.dtype == FLOAT32.name else 1
+        return pieces * sum(padded(side * self.tile_k * self.itemsize) for side in (self.tile_m, self.tile_n))
+
+    @property
+    def _barrier_bytes(self) -> int:
+        return BARRIER_BYTES * (2 * self.stages + 2)
+
+    @property
+    def slots_at(self) -> int:
+        return self.stages * self.stage_bytes
+
+    @property
+    def slots(self) -> int:
+        """For each consumer warp."""
+        room = MOST_SHARED_BYTES - self.slots_at - self._barrier_bytes
+        return min(max(room // (self.consumer_warps * SLOT_BYTES), 1), _MOST_SLOTS)
+
+    @property
+    def barriers_at(self) -> int:
+        return self.slots_at + self.consumer_warps * self.slots * SLOT_BYTES
+
+    @property
+    def hands_over_registers(self) -> bool:
+        """Only a whole warpgroup can give its registers up."""
+        return self.producer_warps == 4 and self.consumer_warps > 4
+
+    @property
+    def registers(self) -> int:
+        """Of a consumer thread."""
+        groups = self.consumer_warps // 4
+        even = _REGISTER_FILE // (groups + 1) // 8 * 8
+        return (even + (even - PRODUCER_REGISTERS) // groups) // 8 * 8 if self.hands_over_registers else min(even, 255)
+
+    def block_columns(self, promoted: bool) -> int:
+        """The columns of one `wgmma`. Promoted sums need room for a second copy of them."""
+        sums = self.slabs * self.tile_n // 2
+        for columns in self.tile_n, self.tile_n // math.gcd(2, self.tile_n // 16):
+            needed = sums + promoted * columns // 2 + _OTHER_REGISTERS
+            if needed <= self.registers:
+                return columns
+        raise ValueError(
+            f"GemmConfig: a {self.tile_m} x {self.tile_n} tile on {self.team_warps} warps needs {needed} registers in "
+            f"each thread{', with its sums promoted' * promoted}; beside {self.producer_warps} producer warps, "
+            f"{self.consumer_warps} consumer warps have {self.registers}"
+        )

@@ -1,0 +1,162 @@
+"""float32 on the 16-bit tensor cores: each operand is exactly the sum of three bfloat16 pieces.
+
+Of the nine products of pieces, the three smallest are below float32's rounding. The pieces are scaled up, which makes
+them exact for subnormals too. A value too large for that, or not finite, raises a flag on the device, and then the
+tiled kernel computes the product in place of the tensor cores.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import cuda, types
+
+from nbkern.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
+from nbkern.intrinsics.bits import from_bits, i32
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.division import DIVISOR, divide, divisor
+from nbkern.intrinsics.narrow import pair_encoder
+from nbkern.intrinsics.packs import PACK_BYTES, store
+from nbkern.intrinsics.unroll import flatten, folded, recut, repeat
+from nbkern.linalg import tiled
+from nbkern.linalg.epilogue import STRIDES
+from nbkern.linalg.hopper import dense
+from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Problem, by_columns, in_packs, transposed, turned
+from nbkern.linalg.stand_ins import stand_in
+from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.memory.allocation import zeroed
+from nbkern.memory.device_pool import Allocation
+from nbkern.memory.layout import Layout, dense_layout, layout
+from nbkern.runtime.devices import Device
+from nbkern.runtime.kernel import Kernel, Launch
+
+MOST_WORKSPACE = 1 << 30
+_PIECES = {BFLOAT16: 1, FLOAT16: 2}
+_RAISED = np.float32(2**16)
+_TOO_LARGE = np.float32(2**44)
+"""Below this, no sum of a stage's scaled products overflows."""
+
+_RUN, _THREADS = 8, 256
+_FLAG = dense_layout((), INT32)
+_SHORTEST_HALF = 512
+
+
+def _pieces_of(lines: Layout) -> tuple[Layout, int]:
+    """The first piece of each matrix, and how many there are."""
+    count, one = _PIECES.get(lines.dtype, 3), stand_in(lines, BFLOAT16, by_columns(lines), aligned=True)
+    return layout(one.shape, (count * one.strides[0], *one.strides[1:]), BFLOAT16, 0), count
+
+
+def _matrix_bytes(first: Layout) -> int:
+    rows = transposed(first) if by_columns(first) else first
+    return rows.shape[1] * rows.strides[1]
+
+
+def _room(lines: Layout) -> int:
+    first, count = _pieces_of(lines)
+    return count * _matrix_bytes(first) * (first.shape[0] if first.strides[0] else 1)
+
+
+def fits(problem: Problem) -> bool:
+    """Whether halving the batch, m and n can bring the pieces within the workspace."""
+    _, m, n, k = problem.sides
+    return 8 * (k + 64) * (min(m, 2 * _SHORTEST_HALF) + min(n, 2 * _SHORTEST_HALF)) <= MOST_WORKSPACE
+
+
+def _in_halves(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
+    batch, m, n, _ = problem.sides
+    axis = 0 if batch > 1 else 1 if m >= n else 2
+    length = problem.c.shape[axis]
+    middle = length // 2 if axis == 0 else length // (2 * _SHORTEST_HALF) * _SHORTEST_HALF
+    cut = {place: each for place, each in enumerate(problem.arrays) if each and (axis, place) not in ((1, B), (2, A))}
+
+    def half(start: int, stop: int) -> tuple[Gemm, list[int]]:
+        offsets = [start * cut[place].strides[axis] if place in cut else 0 for place in range(GUARD + 1)]
+        arrays = {
+            place: layout(
+                (*each.shape[:axis], stop - start, *each.shape[axis + 1 :]),
+                each.strides,
+                each.dtype,
+                (each.phase + offsets[place]) % PACK_BYTES,
+            )
+            for place, each in cut.items()
+        }
+        return plan(problem.replacing(arrays), config, gpu), offsets
+
+    halves = half(0, middle), half(middle, length)
+
+    def gemm(*words: int) -> None:
+        for part, offsets in halves:
+            part(*map(sum, zip(words, offsets, strict=True)))
+
+    return gemm
+
+
+def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
+    """For a problem that `fits`."""
+    if by_columns(problem.c):
+        return turned(problem, lambda other: plan(other, config, gpu))
+    operands = problem.a, transposed(problem.b)
+    a_room, b_room = map(_room, operands)
+    if a_room + b_room > MOST_WORKSPACE:
+        return _in_halves(problem, config, gpu)
+    (a, a_count), (b, b_count) = map(_pieces_of, operands)
+    split_a, split_b = map(_splitter, operands)
+    in_pieces = problem.replacing({A: a, B: transposed(b)})
+    fast = dense.on_usable(in_pieces, config, gpu, (a_count, b_count), float(_RAISED) ** -2)
+    exact = tiled.plan(problem, gpu)
+
+    def gemm(*words: int) -> None:
+        a, b, flag = Allocation(a_room), Allocation(b_room), zeroed(_FLAG)
+        split_a(words[A], a.address, flag.address)
+        split_b(words[B], b.address, flag.address)
+        fast(a.address, b.address, *words[C:GUARD], flag.address)
+        exact(*words[:GUARD], flag.address + 1)
+
+    return gemm
+
+
+def _splitter(lines: Layout) -> Launch:
+    first, count = _pieces_of(lines)
+    source, target = (transposed(lines), transposed(first)) if by_columns(lines) else (lines, first)
+    (batch, rows, columns), runs = source.shape, -(-source.shape[2] // _RUN)
+    total = (batch if source.strides[0] else 1) * rows * runs
+    kernel = _kernel(source.dtype, count, in_packs(source, min(_RUN, PACK_BYTES // source.dtype.itemsize)))
+    to = *target.strides[:2], _matrix_bytes(first)
+    return kernel.configure(
+        -(-total // _THREADS), _THREADS, source.strides, to, divisor(runs), divisor(rows), total, columns
+    )
+
+
+@cache
+def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
+    count = min(_RUN, PACK_BYTES // dtype.itemsize)
+    read, decode, starts = (
+        strip_reader(dtype.itemsize, count, packed, packed),
+        strip_decoder(dtype, FLOAT32),
+        tuple(range(0, _RUN, count)),
+    )
+    read_all = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
+    write, raise_flag, number, in_pairs = store(4, _RUN // 2), store(4, 1, True), from_bits(FLOAT32), recut(2)
+    all_small = folded(device(lambda so_far, x: so_far & (abs(x) < _TOO_LARGE)))
+    raised, rounded = repeat(device(lambda x: x * _RAISED)), repeat(pair_encoder(BFLOAT16))
+    rest = repeat(device(lambda pair, bits: (pair[0] - number(bits << 16), pair[1] - number(bits & 0xFFFF0000))), 2)
+
+    @cuda.jit
+    def split_float32(words: Any, source: Any, target: Any, runs: Any, rows: Any, total: Any, columns: Any) -> None:
+        index = cuda.blockIdx.x * _THREADS + cuda.threadIdx.x
+        if index >= total:
+            return
+        line, run = divide(index, runs)
+        (batch, row), column = divide(line, rows), run * _RUN
+        at = words[0] + batch * source[0] + row * source[1] + column * source[2]
+        values = decode(flatten(read_all(starts, at, source[2], i32(columns - column))))
+        raise_flag(words[2], (1,), not all_small(index >= 0, values))
+        pairs = in_pairs((raised(values),))
+        for piece in range(pieces):
+            bits = rounded(pairs)
+            write(words[1] + batch * target[0] + row * target[1] + piece * target[2] + 2 * column, bits)
+            pairs = rest(pairs, bits)
+
+    return Kernel(split_float32, 3, (STRIDES, STRIDES, DIVISOR, DIVISOR, types.int64, types.int64), _THREADS)

@@ -1,0 +1,128 @@
+"""Dense operands: how the copy engine brings them into a stage, and how the tensor cores multiply them there."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.intrinsics import wgmma
+from nbkern.intrinsics.barriers import announce
+from nbkern.intrinsics.bits import i32, u32
+from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, multicast_box
+from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.wgmma import ROWS, Tile, await_all_but_last, begin, commit, padded
+from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.hopper.main_loop import Multiplier
+from nbkern.linalg.hopper.order import BATCH, COLUMN, FIRST_K, ROW
+from nbkern.linalg.problem import A, B
+
+BATCH_STEPS = 0
+"""In a kernel's `given`: how far each operand's tensor map moves for one matrix of the batch."""
+
+
+class Operand(NamedTuple):
+    tile: Tile
+    pieces: int
+    """The matrices that it is the sum of, largest first. They are neighbours in the batch, and in a stage."""
+    blocks: int
+    """That share it. Each loads its part of every box for all."""
+
+    @classmethod
+    def of(
+        cls, config: GemmConfig, which: int, dtype: np.dtype, along_k: bool, pieces: int, promoted: bool
+    ) -> "Operand":
+        lines, at_once = (config.tile_m, ROWS) if which == A else (config.tile_n, config.block_columns(promoted))
+        width = math.gcd(WIDEST_BOX, dtype.itemsize * (config.tile_k if along_k else at_once))
+        return cls(Tile(dtype, lines, config.tile_k, along_k, width), pieces, config.cluster if which == B else 1)
+
+    @property
+    def room(self) -> int:
+        return self.pieces * padded(self.tile.bytes)
+
+
+def loader(operand: Operand, which: int, offset: int) -> Function:
+    tile, blocks = operand.tile, operand.blocks
+    along_k, depth, rows, width = tile.along_k, tile.depth, tile.box_rows // blocks, tile.width
+    boxes = tuple(
+        (offset + piece * padded(tile.bytes) + box * tile.box_bytes, box * width // tile.dtype.itemsize, piece)
+        for piece in range(operand.pieces)
+        for box in range(tile.bytes // tile.box_bytes)
+    )
+    size, side, everyone = operand.pieces * tile.bytes, ROW if which == A else COLUMN, (1 << blocks) - 1
+
+    @device
+    def copy(box: Any, stage: Any, source: Any, barrier: Any, x: Any, y: Any, z: Any) -> None:
+        if blocks > 1:
+            multicast_box(stage + box[0], source, barrier, x + box[1], y, z + box[2], everyone)
+        else:
+            load_box(stage + box[0], source, barrier, x + box[1], y, z + box[2])
+
+    copy_all = repeat(copy)
+
+    @device
+    def load(stage: Any, barrier: Any, place: Any, step: Any, rank: Any, given: Any, maps: Any) -> None:
+        k, own = i32(place[FIRST_K] + step * depth), i32(rank * rows if blocks > 1 else 0)
+        x, y = (k, place[side]) if along_k else (place[side], k)
+        announce(barrier, size)
+        copy_all(
+            boxes,
+            stage + own * width,
+            map_at(maps, which),
+            barrier,
+            x,
+            y + own,
+            place[BATCH] * given[BATCH_STEPS][which],
+        )
+
+    return load
+
+
+def corners(config: GemmConfig, columns: int) -> tuple[tuple[int, int], ...]:
+    """Of a warpgroup's blocks of sums, from its first row."""
+    return tuple((ROWS * slab, column) for slab in range(config.slabs) for column in range(0, config.tile_n, columns))
+
+
+def multiplier(config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float) -> Multiplier:
+    """Promoted, each stage is summed from zero and then added outside the tensor cores, times `unit`."""
+    columns = config.block_columns(promoted)
+    starts = tuple(
+        (a.tile.offset(row, 0), a.room + b.tile.offset(column, 0)) for row, column in corners(config, columns)
+    )
+    # Smallest first, so that only the last few additions truncate anything that matters.
+    pieces = sorted(((i, j) for i in range(a.pieces) for j in range(b.pieces) if i + j < 3), key=sum, reverse=True)
+    pairs = tuple((i * padded(a.tile.bytes), j * padded(b.tile.bytes)) for i, j in pieces)
+    start, settled = wgmma.products(a.tile, b.tile, columns, pairs, not promoted), wgmma.settled(columns)
+    group_bytes, zeros = a.tile.offset(ROWS * config.slabs, 0), ((np.float32(0),) * (columns // 2),) * len(starts)
+
+    if promoted:
+        factor = np.float32(unit)
+        plus = repeat(device(lambda total, part: total + part * factor), 2)
+
+        @device
+        def add_block(totals: Any, offsets: Any, stage: Any, own: Any) -> Any:
+            begin()
+            parts = start(stage + own + offsets[0], stage + offsets[1])
+            commit()
+            return plus(totals, settled(parts))
+
+        add_blocks = repeat(add_block, 2)
+        add_stage = device(lambda sums, stage, group, step: add_blocks(sums, starts, stage, u32(group * group_bytes)))
+        return Multiplier(zeros, add_stage, device(lambda sums: sums), False)
+
+    lags, settle = config.stages > 1, repeat(settled)
+    start_all = repeat(
+        device(lambda sums, at, stage, own, step: start(stage + own + at[0], stage + at[1], sums, step)), 2
+    )
+
+    @device
+    def add(sums: Any, stage: Any, group: Any, step: Any) -> Any:
+        begin()
+        sums = start_all(sums, starts, stage, u32(group * group_bytes), step)
+        commit()
+        if lags:
+            await_all_but_last()
+            return sums
+        return settle(sums)
+
+    return Multiplier(zeros, add, settle, lags)
