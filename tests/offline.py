@@ -23,4 +23,5 @@ def collect_kernels():
         return lambda *words: kernels.append(kernel)
 
     Kernel.configure, call.plan = configure, lambda problem: None
+    Kernel.resident_blocks = lambda kernel, threads: 1
     return kernels

@@ -14,10 +14,13 @@ from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx, typed
 from nbkern.intrinsics.division import exp2, reciprocal, root
 from nbkern.intrinsics.scalar import as_plain, call_plain
-from nbkern.intrinsics.unroll import in_turn, pairwise
+from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
 
 total = pairwise(device(lambda a, b: a + b))
 """The sum of a tuple of floats."""
+
+added = repeat(device(lambda a, b: a + b), 2)
+"""Two tuples, place by place."""
 
 last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 """Of a tuple of `(mark, value)`, the last whose mark is true, or else the first."""

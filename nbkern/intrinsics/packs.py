@@ -39,12 +39,12 @@ def _guarded(
     condition: Any,
     stored: Any = None,
     fill: int | None = None,
-    last: bool = False,
+    hint: str = "",
 ) -> Any:
     """One predicated instruction. Around a branch, NVVM would compute each address anew inside it."""
     count, bits = vector.count, vector.element.width
     register, letter = (vector.element, "rl"[bits // 64]) if bits >= 32 else (ir.IntType(16), "h")
-    form, names = f"global{'.cs' * last}{f'.v{count}' * (count > 1)}.b{bits}", ", ".join(f"${i}" for i in range(count))
+    form, names = f"global{hint}{f'.v{count}' * (count > 1)}.b{bits}", ", ".join(f"${i}" for i in range(count))
     operands = f"{{{names}}}", f"[${count}]"
     access = f"st.{form} {operands[1]}, {operands[0]}" if stored else f"ld.{form} {operands[0]}, {operands[1]}"
     filling = "" if fill is None else "".join(f"mov.b{register.width} ${i}, {fill}; " for i in range(count))
@@ -63,11 +63,14 @@ def _guarded(
 
 
 @cache
-def load(itemsize: int, count: int, guarded: bool = False, fill: int | None = None, last: bool = False) -> Function:
+def load(
+    itemsize: int, count: int, guarded: bool = False, fill: int | None = None, last: bool = False, line: bool = False
+) -> Function:
     """`load(2, 8)(address)` reads eight 16-bit elements in one access, which must be aligned to its size.
 
     A guarded one also takes a condition. Where that is false it reads nothing, and each element is the bits
-    `fill`, or else arbitrary. `last` tells the cache that nothing will read it again soon.
+    `fill`, or else arbitrary. `last` tells the cache that nothing will read it again soon, and `line`
+    that the rest of its 128 bytes will be wanted.
     """
     result, layout = types.UniTuple(bits_type(itemsize), count), f"{count}{_CODES[itemsize]}"
 
@@ -75,7 +78,7 @@ def load(itemsize: int, count: int, guarded: bool = False, fill: int | None = No
         vector, per_word = _words(itemsize, count)
         if guarded:
             word = None if fill is None else sum(fill << 8 * itemsize * i for i in range(per_word))
-            words = _guarded(builder, vector, values[0], values[1], fill=word, last=last)
+            words = _guarded(builder, vector, values[0], values[1], fill=word, hint=".cs" * last + ".L2::128B" * line)
         else:
             words = builder.load(builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
         elements = []
@@ -109,7 +112,7 @@ def store(itemsize: int, count: int, guarded: bool = False, last: bool = False) 
                 word = builder.or_(word, builder.shl(element, word.type(i * 8 * itemsize)))
             words = builder.insert_element(words, word, ir.IntType(32)(w))
         if guarded:
-            _guarded(builder, vector, values[0], values[2], words, last=last)
+            _guarded(builder, vector, values[0], values[2], words, hint=".cs" * last)
         else:
             builder.store(words, builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
 

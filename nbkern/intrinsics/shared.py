@@ -27,8 +27,8 @@ shared_start = typed(types.uint32, (), _emit_start, lambda: 0)
 """The address of the bytes that a `Kernel` asks for with `shared`."""
 
 
-def _pointer(context: Any, builder: ir.IRBuilder, address: Any, dtype: np.dtype, count: int) -> Any:
-    return builder.inttoptr(address, ir.VectorType(context.get_value_type(numba_type(dtype)), count).as_pointer(_SPACE))
+def _vector(context: Any, dtype: np.dtype, count: int) -> ir.VectorType:
+    return ir.VectorType(context.get_value_type(numba_type(dtype)), count)
 
 
 def _view(address: int, dtype: np.dtype, count: int) -> np.ndarray:
@@ -42,7 +42,8 @@ def shared_load(dtype: np.dtype, count: int) -> Function:
     result = types.UniTuple(numba_type(dtype), count)
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-        vector = builder.load(_pointer(context, builder, values[0], dtype, count), align=dtype.itemsize * count)
+        pointer = builder.inttoptr(values[0], _vector(context, dtype, count).as_pointer(_SPACE))
+        vector = builder.load(pointer, align=dtype.itemsize * count)
         elements = [builder.extract_element(vector, ir.IntType(32)(i)) for i in range(count)]
         return context.make_tuple(builder, result, elements)
 
@@ -51,14 +52,16 @@ def shared_load(dtype: np.dtype, count: int) -> Function:
 
 @cache
 def shared_store(dtype: np.dtype, count: int) -> Function:
+    """`f(address, offset, values)`. A constant offset becomes part of the instruction, and takes no register."""
+
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> None:
-        pointer = _pointer(context, builder, values[0], dtype, count)
-        vector = pointer.type.pointee(None)
+        place = builder.gep(builder.inttoptr(values[0], ir.IntType(8).as_pointer(_SPACE)), [values[1]])
+        vector = _vector(context, dtype, count)(None)
         for i in range(count):
-            vector = builder.insert_element(vector, builder.extract_value(values[1], i), ir.IntType(32)(i))
-        builder.store(vector, pointer, align=dtype.itemsize * count)
+            vector = builder.insert_element(vector, builder.extract_value(values[2], i), ir.IntType(32)(i))
+        builder.store(vector, builder.bitcast(place, vector.type.as_pointer(_SPACE)), align=dtype.itemsize * count)
 
-    def twin(address: int, values: Sequence[Any]) -> None:
-        _view(address, dtype, count)[:] = values
+    def twin(address: int, offset: int, values: Sequence[Any]) -> None:
+        _view(address + offset, dtype, count)[:] = values
 
-    return typed(types.void, (types.uint32, types.UniTuple(numba_type(dtype), count)), emit, twin)
+    return typed(types.void, (types.uint32, types.int32, types.UniTuple(numba_type(dtype), count)), emit, twin)

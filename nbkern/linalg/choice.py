@@ -7,7 +7,7 @@ from nbkern.intrinsics.define import SIMULATED
 from nbkern.linalg import few_rows, tiled
 from nbkern.linalg.cublas import plan as cublas
 from nbkern.linalg.hopper import dense, float32
-from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.hopper.config import LONGEST_SIDE, GemmConfig
 from nbkern.linalg.problem import Gemm, Problem, transposed
 from nbkern.runtime.devices import Device
 
@@ -15,7 +15,7 @@ BACKENDS = ("auto", "cublas", "nbkern", "tiled")
 
 
 def _fits_hopper(problem: Problem) -> bool:
-    in_reach = problem.dtype != FLOAT64 and max(problem.sides) < dense.LONGEST_SIDE
+    in_reach = problem.dtype != FLOAT64 and max(problem.sides) < LONGEST_SIDE
     return in_reach and (problem.dtype != FLOAT32 or float32.fits(problem))
 
 

@@ -9,18 +9,19 @@ from numba import types
 from nbkern.elementwise.activations import scalar_function
 from nbkern.elementwise.factor import factor_reader
 from nbkern.elementwise.formulas import formula_body
-from nbkern.intrinsics.bits import from_bits, to_bits
+from nbkern.intrinsics.bits import from_bits, i32, to_bits, u32
 from nbkern.intrinsics.convert import encoder
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import load, store
-from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.unroll import flatten, repeat
 from nbkern.linalg.problem import ALPHA, BETA, GUARD, OLD, SCALE, TERMS, C, Problem, in_packs
-from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.linalg.strips import strips
 from nbkern.runtime.formula import Formula
 
 STRIDES = types.UniTuple(types.int64, 3)
 FRAME = types.UniTuple(STRIDES, 5)
 SIDES, RESULT = 0, 1
+_FAR = 1 << 30
 
 
 def frame_of(problem: Problem) -> tuple[Any, ...]:
@@ -32,6 +33,8 @@ class Term(NamedTuple):
     word: int
     dtype: np.dtype
     packed: bool
+    by_row: bool
+    """Whether its rows may differ."""
 
 
 class Epilogue(NamedTuple):
@@ -44,10 +47,13 @@ class Epilogue(NamedTuple):
     together: int
 
     @classmethod
-    def of(cls, problem: Problem, count: int = 1) -> "Epilogue":
-        present = ((word, problem.arrays[word]) for word in TERMS if problem.arrays[word])
-        terms = tuple(Term(word, each.dtype, count > 1 and in_packs(each, count)) for word, each in present)
-        return cls(problem.summed, problem.c.dtype, problem.activation, terms, count)
+    def of(cls, problem: Problem, together: int = 1) -> "Epilogue":
+        present, alone = ((word, problem.arrays[word]) for word in TERMS if problem.arrays[word]), together == 1
+        terms = tuple(
+            Term(word, each.dtype, not alone and in_packs(each, together), alone or each.strides[1] != 0)
+            for word, each in present
+        )
+        return cls(problem.summed, problem.c.dtype, problem.activation, terms, together)
 
 
 _read_flag = load(4, 1, True, 0)
@@ -65,56 +71,84 @@ def alpha_reader(summed: np.dtype) -> Function:
     return device(lambda words: factor((words[ALPHA], words[SCALE])))
 
 
+Places = tuple[tuple[int, int], ...]
+"""Rows and columns, from some corner, where runs of neighbours start. They may be outside `c`."""
+
+
+class Evaluator(NamedTuple):
+    """In two steps, so that the terms can be on their way while the kernel does something else."""
+
+    fetch: Function
+    """`(words, frame, batch, row, column)` to the terms' bits."""
+    apply: Function
+    """`(sums, alpha, fetched, words)` to unrounded results."""
+
+
 _times = repeat(device(lambda value, factor: value * factor))
-_plus = repeat(device(lambda value, term, factor: value + factor * term), 2)
+_plus = repeat(device(lambda value, index, terms, factor: value + factor * terms[index]), 2)
 
 
-def _adding(term: Term, summed: np.dtype, count: int, before: Function) -> Function:
+def _with_term(before: Evaluator, term: Term, epilogue: Epilogue, places: Places) -> Evaluator:
     word, size, packed, which = term.word, term.dtype.itemsize, term.packed, RESULT + term.word - C
-    read, decode = strip_reader(size, count, packed), strip_decoder(term.dtype, summed)
-    number, one = from_bits(summed), summed.type(1)
+    wanted, together = [(row * term.by_row, column) for row, column in places], epilogue.together
+    distinct = tuple(dict.fromkeys(wanted))
+    indices = tuple(distinct.index(place) * together + i for place in wanted for i in range(together))
+    read, decode = strips(term.dtype, epilogue.summed, together, packed)
+    (fetch_others, add_others), number, one = before, from_bits(epilogue.summed), epilogue.summed.type(1)
 
     @device
-    def add(sums: Any, alpha: Any, words: Any, frame: Any, batch: Any, row: Any, column: Any) -> Any:
-        strides, sides = frame[which], frame[SIDES]
-        at = words[word] + batch * strides[0] + row * strides[1] + column * (size if packed else strides[2])
-        values = decode(read(at, strides[2], sides[1] - column if row < sides[0] else 0))
-        factor = number(words[BETA]) if word == OLD else one
-        return _plus(before(sums, alpha, words, frame, batch, row, column), values, factor)
+    def read_place(place: Any, at: Any, between: Any, along: Any, rows_left: Any, columns_left: Any) -> Any:
+        left = i32(columns_left if place[0] < rows_left else 0)
+        return read(at + place[0] * between + place[1] * along, along, left - place[1])
 
-    return add
+    read_all = repeat(read_place)
+
+    @device
+    def fetch(words: Any, frame: Any, batch: Any, row: Any, column: Any) -> Any:
+        strides, (m, n, _) = frame[which], frame[SIDES]
+        along = size if packed else strides[2]
+        at = words[word] + batch * strides[0] + row * strides[1] + column * along
+        own = flatten(read_all(distinct, at, strides[1], along, i32(min(m - row, _FAR)), i32(min(n - column, _FAR))))
+        return fetch_others(words, frame, batch, row, column), own
+
+    @device
+    def add(sums: Any, alpha: Any, fetched: Any, words: Any) -> Any:
+        factor = number(words[BETA]) if word == OLD else one
+        return _plus(add_others(sums, alpha, fetched[0], words), indices, decode(fetched[1]), factor)
+
+    return Evaluator(fetch, add)
 
 
 @lru_cache(maxsize=256)
-def evaluator(epilogue: Epilogue) -> Function:
-    """`f(sums, alpha, words, frame, batch, row, column)` gives unrounded results. The place may be outside `c`."""
+def evaluator(epilogue: Epilogue, places: Places) -> Evaluator:
     summed = epilogue.summed
-    linear = device(lambda sums, alpha, words, frame, batch, row, column: _times(sums, alpha))
+    linear = Evaluator(
+        device(lambda words, frame, batch, row, column: u32(0)),
+        device(lambda sums, alpha, fetched, words: _times(sums, alpha)),
+    )
     for term in epilogue.terms:
-        linear = _adding(term, summed, epilogue.together, linear)
+        linear = _with_term(linear, term, epilogue, places)
     if epilogue.activation is None:
         return linear
     function = scalar_function("matmul", epilogue.activation, summed)
     applied: Any = lambda x: function(x)  # noqa: E731
     body = formula_body(Formula(applied), [summed], [summed], [summed]).function
-    bits, number = to_bits(summed), from_bits(summed)
+    bits, number, add = to_bits(summed), from_bits(summed), linear.apply
     activate = repeat(device(lambda value: number(body((bits(value),))[0])))
-    return device(
-        lambda sums, alpha, words, frame, batch, row, column: activate(
-            linear(sums, alpha, words, frame, batch, row, column)
-        )
+    return Evaluator(
+        linear.fetch, device(lambda sums, alpha, fetched, words: activate(add(sums, alpha, fetched, words)))
     )
 
 
 @lru_cache(maxsize=256)
 def finisher(epilogue: Epilogue) -> Function:
-    """Takes one sum in place of `evaluator`'s several, and stores the result if it is inside `c`."""
-    evaluate, encode = evaluator(epilogue), encoder(epilogue.result, epilogue.summed)
+    """Finishes one sum, and stores the result if it is inside `c`."""
+    (fetch, apply), encode = evaluator(epilogue, ((0, 0),)), encoder(epilogue.result, epilogue.summed)
     write = store(epilogue.result.itemsize, 1, True)
 
     @device
     def finish(total: Any, alpha: Any, words: Any, frame: Any, batch: Any, row: Any, column: Any) -> None:
-        value, strides = evaluate((total,), alpha, words, frame, batch, row, column)[0], frame[RESULT]
+        value, strides = apply((total,), alpha, fetch(words, frame, batch, row, column), words)[0], frame[RESULT]
         at = words[C] + batch * strides[0] + row * strides[1] + column * strides[2]
         write(at, (encode(value),), row < frame[SIDES][0] and column < frame[SIDES][1])
 

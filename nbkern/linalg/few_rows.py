@@ -4,6 +4,7 @@ The warps of a block share some columns and take steps along K in turn. Weights 
 registers: with g and t as `divmod(lane, 4)`, a lane gets the g-th eighth of the columns and a quarter of the step.
 """
 
+import itertools
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import SIMULATED, Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.mma import KEPT_BITS, OLDEST_MMA, mma
+from nbkern.intrinsics.numbers import added
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.shuffle import nested, shuffle_xor
@@ -23,14 +25,16 @@ from nbkern.intrinsics.unroll import flatten, folded, recut, regroup, repeat
 from nbkern.linalg.epilogue import FRAME, SIDES, STRIDES, Epilogue, alpha_reader, finisher, frame_of
 from nbkern.linalg.problem import WORDS, A, B, Gemm, Problem, in_packs, transposed, turned
 from nbkern.linalg.split_k import in_parts
-from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.linalg.strips import Strips, strips
+from nbkern.memory.layout import Layout
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
 
 MOST_ROWS = 16
+_FEWEST = 4
+"""Rows of x that plain arithmetic multiplies by float32 weights as fast as they come."""
+
 _MOST_WARPS = 8
-_WARPS_PER_PROCESSOR = 16
-_MOST_ROWS_WITHOUT_MMA = 2
 _PACKS = 8
 """Of weights, that a lane has in flight."""
 
@@ -44,25 +48,39 @@ class _Operand(NamedTuple):
 
 
 class _Share(NamedTuple):
-    """A lane's weights in one step: for each of `lines` columns, `runs` of `run` neighbours along K."""
+    """A lane's weights in one step: for each of `lines` columns, `runs` of `run` neighbours along K.
+
+    So many neighbouring `lanes` have the same columns.
+    """
 
     along_k: bool
+    lanes: int
     lines: int
     runs: int
     run: int
 
-    @classmethod
-    def of(cls, weights: np.dtype, along_k: bool) -> "_Share":
-        count = PACK_BYTES // weights.itemsize
-        return cls(True, _PACKS // 2, 2, count) if along_k else cls(False, count, 1, _PACKS)
+    @property
+    def step(self) -> int:
+        return self.lanes * self.runs * self.run
 
     @property
-    def depth(self) -> int:
-        return self.runs * self.run
+    def width(self) -> int:
+        return WARP // self.lanes * self.lines
 
     def starts(self, count: int) -> tuple[int, ...]:
         """Of its strips of this length along K, from its first element."""
-        return tuple(4 * self.run * run + i for run in range(self.runs) for i in range(0, self.run, count))
+        return tuple(self.lanes * self.run * run + i for run in range(self.runs) for i in range(0, self.run, count))
+
+
+def _share(weights: Layout, rows: int, processors: int) -> _Share:
+    (batch, n, k), count = weights.shape, PACK_BYTES // weights.dtype.itemsize
+    if n > 1 and abs(weights.strides[1]) < abs(weights.strides[2]):
+        return _Share(False, 4, count, 1, _PACKS)
+    if rows <= _FEWEST and k >= 2 * WARP * count:  # long runs suit the memory best, but x is read once for each warp
+        run = count if in_packs(weights, count) else 1
+        return _Share(True, WARP, 2, _PACKS // 2 * count // run, run)
+    lines = 2 if batch * n < 64 * processors and rows <= MOST_ROWS // 2 else 4
+    return _Share(True, 4, lines, _PACKS // lines, count)
 
 
 def takes(problem: Problem) -> bool:
@@ -75,52 +93,55 @@ def plan(problem: Problem, gpu: Device) -> Gemm:
     if n < m:
         return turned(problem, lambda other: plan(other, gpu))
     x, weights = problem.a, transposed(problem.b)
-    share = _Share.of(weights.dtype, n == 1 or abs(weights.strides[2]) <= abs(weights.strides[1]))
+    on_mma = m > _FEWEST // (4 // weights.dtype.itemsize) and (SIMULATED or gpu.assumed >= OLDEST_MMA)
+    rows = max(1 << (m - 1).bit_length(), 8 * on_mma)
+    share = _share(weights, rows, gpu.multiprocessors)
     operands = (
         _Operand(x.dtype, in_packs(x, min(share.run, PACK_BYTES // x.dtype.itemsize))),
         _Operand(weights.dtype, in_packs(weights, share.run) if share.along_k else in_packs(problem.b, share.lines)),
     )
-    on_mma = weights.dtype in HALVES and m > _MOST_ROWS_WITHOUT_MMA and (SIMULATED or gpu.assumed >= OLDEST_MMA)
-    rows = max(1 << (m - 1).bit_length(), 8 * on_mma)
-    across, steps = -(-n // (8 * share.lines)), -(-k // (4 * share.depth))
-    wanted = max(1, _WARPS_PER_PROCESSOR * gpu.multiprocessors // (batch * across))
-    warps = min(wanted, steps, _MOST_WARPS)
-    splits = max(1, min(wanted // warps, steps // (2 * warps))) if 4 * batch * across < 3 * gpu.multiprocessors else 1
+    across, steps = -(-n // share.width), -(-k // share.step)
+    tiles = batch * across
+    splits = max(1, min(gpu.multiprocessors // tiles, steps // (2 * _MOST_WARPS)))
 
     def launch(part: Problem) -> Gemm:
         kernel = _kernel(*operands, share, rows, on_mma, Epilogue.of(part))
         fixed = frame_of(part), x.strides, weights.strides, divisor(across), divisor(splits)
-        return kernel.configure(batch * splits * across, warps * WARP, *fixed)
+        # As many warps as let all blocks run at once, since a few left for later would take as long again.
+        allowed = (min(each, steps) for each in (_MOST_WARPS, 4, 3, 2, 1))
+        fitting = (each for each in allowed if kernel.resident_blocks(each * WARP) >= tiles * splits)
+        warps = next(fitting, min(steps, _MOST_WARPS // 2))
+        return kernel.configure(tiles * splits, warps * WARP, *fixed)
 
     return in_parts(problem, splits, launch)
 
 
-def _line_reader(operand: _Operand, share: _Share, last: bool) -> Function:
-    """`f(line, address, strides, lines_left, depth_left)` gives the bits of the lane's part of one line."""
+def _reader(operand: _Operand, share: _Share, lines: tuple[int, ...], streamed: bool) -> Strips:
+    """`read(address, strides, lines_left, depth_left)` gets a lane's part of these lines, and `decode` their values."""
     size, packed = operand.dtype.itemsize, operand.packed
+    if streamed and not share.along_k:
+        (read, decode), depths = strips(operand.dtype, FLOAT32, len(lines), packed, True), share.starts(1)
+        across = repeat(
+            device(lambda k, at, strides, lines, left: read(at + k * strides[2], strides[1], lines * (k < left)))
+        )
+        decode_all = repeat(decode)
+        return Strips(
+            device(lambda at, strides, lines_left, depth_left: across(depths, at, strides, lines_left, depth_left)),
+            device(lambda bits: regroup(decode_all(bits))),
+        )
     count = min(share.run, PACK_BYTES // size)
-    read, starts = strip_reader(size, count, packed, last), share.starts(count)
-    strips = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
+    (read, decode), starts = strips(operand.dtype, FLOAT32, count, packed, streamed), share.starts(count)
+    along = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
 
     @device
     def read_line(line: Any, at: Any, strides: Any, lines_left: Any, depth_left: Any) -> Any:
         left = i32(depth_left if line < lines_left else 0)
-        return flatten(strips(starts, at + line * strides[1], size if packed else strides[2], left))
+        return flatten(along(starts, at + line * strides[1], size if packed else strides[2], left))
 
-    return read_line
-
-
-def _weight_reader(weights: _Operand, share: _Share) -> Function:
-    """Like `_line_reader`'s, for all the lane's lines."""
-    if share.along_k:
-        each, lines = repeat(_line_reader(weights, share, weights.packed)), tuple(range(share.lines))
-        return device(lambda at, strides, lines_left, depth_left: each(lines, at, strides, lines_left, depth_left))
-    read, depths = strip_reader(weights.dtype.itemsize, share.lines, weights.packed, weights.packed), share.starts(1)
-    strips = repeat(
-        device(lambda k, at, strides, lines, left: read(at + k * strides[2], strides[1], lines * (k < left)))
-    )
-    return device(
-        lambda at, strides, lines_left, depth_left: regroup(strips(depths, at, strides, lines_left, depth_left))
+    each = repeat(read_line)
+    return Strips(
+        device(lambda at, strides, lines_left, depth_left: each(lines, at, strides, lines_left, depth_left)),
+        repeat(decode),
     )
 
 
@@ -139,65 +160,75 @@ class _Method(NamedTuple):
 def _by_arithmetic(share: _Share, rows: int) -> _Method:
     dot = folded(device(lambda total, pair: total + pair[0] * pair[1]))
     add = repeat(device(lambda total, weights, x: total + dot(_ZERO, regroup((weights, x)))), 2)
-    plus = repeat(device(lambda own, other: own + other), 2)
-    swap = nested(shuffle_xor, 1)
-
-    @device
-    def gather(sums: Any) -> Any:
-        sums = plus(sums, swap(sums, 1))
-        return plus(sums, swap(sums, 2))
+    swap, distances = nested(shuffle_xor, 1), tuple(1 << i for i in range(share.lanes.bit_length() - 1))
+    merge = folded(device(lambda sums, distance: added(sums, swap(sums, distance))))
+    gather = device(lambda sums: merge(sums, distances))
 
     cells = tuple((0, line) for line in range(share.lines))
     return _Method(tuple(range(rows)), device(lambda sums, x, weights: add(sums, weights, x)), gather, cells)
 
 
-def _by_mma(share: _Share, rows: int, x_type: np.dtype) -> _Method:
+_quieted = repeat(device(lambda x: x + _ZERO))  # a NaN's payload may be all in the bits that are dropped
+_rest = repeat(device(lambda x: (x - _number(_bits(x) & KEPT_BITS)) * _RAISED))
+
+
+def _pieces(dtype: np.dtype) -> Function:
+    """float32 is three operands of `mma`. The later ones are scaled up, so that they are exact for subnormals too."""
+    if dtype != FLOAT32:
+        return device(lambda values: (values,))
+    return device(lambda values: (_quieted(values), _rest(values), _rest(_rest(values))))
+
+
+@device
+def _joined(high: Any, low: Any, lowest: Any) -> Any:
+    """Beside infinity the lower products are NaN."""
+    return high + (low + lowest * _LOWERED) * _LOWERED if abs(high) <= _LARGEST else high
+
+
+def _by_mma(share: _Share, rows: int, x_type: np.dtype, weight_type: np.dtype) -> _Method:
     """A step's sums start from zero, because the tensor cores truncate as they add."""
-    zeros, pairs, fours, wide = (_ZERO,) * 4, recut(2), recut(4), x_type == FLOAT32
+    zeros, pairs, fours, split_x, split_weights = (
+        (_ZERO,) * 4,
+        recut(2),
+        recut(4),
+        _pieces(x_type),
+        _pieces(weight_type),
+    )
+    counts = (range(3 if each == FLOAT32 else 1) for each in (weight_type, x_type))
+    terms = list(itertools.product(*counts))
+    levels = tuple(level for total in range(3) if (level := tuple(each for each in terms if sum(each) == total)))
     chain = folded(device(lambda sums, both: mma(sums, both[0], both[1])))
-    product = device(lambda two_lines, x: chain(zeros, regroup((fours(regroup(two_lines)), pairs((x,))))))
-    plus = repeat(device(lambda total, part: total + part), 2)
-    # float32 takes three pieces. The later ones are scaled up, so that they are exact for subnormals too.
-    quieted = repeat(device(lambda x: x + _ZERO))
-    rest = repeat(device(lambda x: (x - _number(_bits(x) & KEPT_BITS)) * _RAISED))
-    joined = repeat(
-        device(
-            lambda high, low, lowest: high + (low + lowest * _LOWERED) * _LOWERED if abs(high) <= _LARGEST else high
-        ),
-        3,
+    add_term = folded(
+        device(lambda sums, term, a, b: chain(sums, regroup((fours((a[term[0]],)), pairs((b[term[1]],))))))
+    )
+    by_level = repeat(device(lambda level, a, b: add_term(zeros, level, a, b)))
+    join = repeat(
+        device((lambda parts: _joined(parts[0], parts[1], parts[2])) if len(levels) > 1 else lambda parts: parts[0])
     )
 
     @device
     def add_lines(sums: Any, two_lines: Any, x: Any) -> Any:
-        if wide:
-            low = rest(x)
-            return plus(
-                sums, joined(product(two_lines, quieted(x)), product(two_lines, low), product(two_lines, rest(low)))
-            )
-        return plus(sums, product(two_lines, x))
+        return added(sums, join(regroup(by_level(levels, split_weights(flatten(regroup(two_lines))), x))))
 
     each = repeat(add_lines, 2)
-    add = device(lambda sums, x, weights: flatten(each(fours((sums,)), pairs((weights,)), x)))
+    add = device(lambda sums, x, weights: flatten(each(fours((sums,)), pairs((weights,)), split_x(x))))
     cells = tuple((row, line) for line in range(share.lines) for row in range(2))
     return _Method(tuple(range(0, rows, 8)), add, device(lambda sums: sums), cells)
 
 
 @lru_cache(maxsize=256)
 def _kernel(x: _Operand, weights: _Operand, share: _Share, rows: int, on_mma: bool, epilogue: Epilogue) -> Kernel:
-    x_rows, add, gather, cells = _by_mma(share, rows, x.dtype) if on_mma else _by_arithmetic(share, rows)
-    lines, run, step, width = share.lines, share.run, 4 * share.depth, 8 * share.lines
-    read_weights, read_x = _weight_reader(weights, share), _line_reader(x, share, False)
-    decode_weights, decode_x = repeat(strip_decoder(weights.dtype, FLOAT32)), strip_decoder(x.dtype, FLOAT32)
+    x_rows, add, gather, cells = _by_mma(share, rows, x.dtype, weights.dtype) if on_mma else _by_arithmetic(share, rows)
+    lanes, lines, run, step, width = share.lanes, share.lines, share.run, share.step, share.width
+    read_weights, decode_weights = _reader(weights, share, tuple(range(lines)), True)
+    read_x, decode_x = _reader(x, share, x_rows, False)
     zeros, warp_bytes = ((_ZERO,) * len(cells),) * len(x_rows), 4 * rows * width
     read, write = shared_load(FLOAT32, 1), shared_store(FLOAT32, 1)
     read_alpha, finish = alpha_reader(FLOAT32), finisher(epilogue)
 
-    @device
-    def add_row(row: Any, sums: Any, held: Any, at: Any, strides: Any, rows_left: Any, depth_left: Any) -> Any:
-        return add(sums, decode_x(read_x(row, at, strides, rows_left, depth_left)), held)
+    add_rows, gather_all = repeat(add, 2), repeat(gather)
 
-    add_rows, gather_all = repeat(add_row, 2), repeat(gather)
-    put = repeat(device(lambda cell, value, at: write(at + 4 * (cell[0] * width + cell[1]), (value,))), 2)
+    put = repeat(device(lambda cell, value, at: write(at, 4 * (cell[0] * width + cell[1]), (value,))), 2)
     put_all = repeat(device(lambda row, sums, at: put(cells, sums, at + 4 * row * width)), 2)
 
     @cuda.jit
@@ -205,14 +236,15 @@ def _kernel(x: _Operand, weights: _Operand, share: _Share, rows: int, on_mma: bo
         (m, n, k), (outer, tile) = frame[SIDES], divide(cuda.blockIdx.x, across)
         batch, split = divide(outer, splits)
         thread, warps = i32(cuda.threadIdx.x), i32(cuda.blockDim.x >> 5)
-        warp, g, t = thread >> 5, thread >> 2 & 7, thread & 3
+        warp, g, t = thread >> 5, i32(u32(thread & 31) // u32(lanes)), thread & lanes - 1
         column, row, start = tile * width + g * lines, g if on_mma else 0, (split * warps + warp) * step
         x_at, weights_at = words[A] + batch * a[0] + row * a[1], words[B] + batch * b[0] + column * b[1]
         columns_left, sums = i32(min(n - column, lines)), zeros
         while start < k:
             first, left = start + t * run, i32(min(k - start, step) - t * run)
-            held = decode_weights(read_weights(weights_at + first * b[2], b, columns_left, left))
-            sums = add_rows(x_rows, sums, held, x_at + first * a[2], a, i32(m - row), left)
+            fetched = read_weights(weights_at + first * b[2], b, columns_left, left)
+            xs = decode_x(read_x(x_at + first * a[2], a, i32(m - row), left))
+            sums = add_rows(sums, xs, decode_weights(fetched))
             start += splits[0] * warps * step
         sums = gather_all(sums)
         if on_mma or t == 0:

@@ -10,7 +10,7 @@ from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.numbers import total
 from nbkern.linalg.epilogue import FRAME, Epilogue, alpha_reader, called_off, finisher, frame_of
 from nbkern.linalg.problem import GUARD, WORDS, A, B, Gemm, Planner, Problem
-from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.linalg.strips import strips
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import dense_layout, layout
 from nbkern.runtime.kernel import Kernel
@@ -42,7 +42,7 @@ def in_parts(problem: Problem, splits: int, planner: Planner) -> Gemm:
 @lru_cache(maxsize=256)
 def _kernel(epilogue: Epilogue) -> Kernel:
     summed, size = epilogue.summed, epilogue.summed.itemsize
-    read, decode = strip_reader(size, _AT_ONCE, False), strip_decoder(summed, summed)
+    read, decode = strips(summed, summed, _AT_ONCE, False)
     read_alpha, finish, zero = alpha_reader(summed), finisher(epilogue), summed.type(0)
 
     @cuda.jit

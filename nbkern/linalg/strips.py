@@ -1,31 +1,41 @@
 """Runs of elements of a matrix, which may cross its edge."""
 
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from nbkern.dtypes import computed_as
+from nbkern.intrinsics.bits import low_bits
 from nbkern.intrinsics.convert import decoder
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import load
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.unroll import flatten, repeat
+
+_u16 = low_bits(2)
+
+
+class Strips(NamedTuple):
+    """In two steps, so that a kernel can do something else while the bits are on their way."""
+
+    read: Function
+    """`(address, stride, left)` to the bits of a strip, whose elements after the first `left` are zero."""
+    decode: Function
+    """The bits of one strip, or of several joined, to values."""
 
 
 @cache
-def strip_reader(itemsize: int, count: int, packed: bool, last: bool = False) -> Function:
-    """`f(address, stride, left)` gives the bits of `count` elements, and zero for those after the first `left`.
-
-    `packed` is for rows that are `in_packs`.
-    """
-    read, places = load(itemsize, count if packed else 1, True, 0, last), tuple(range(count))
-    if packed:
-        return device(lambda address, stride, left: read(address, left > 0))
-    each = repeat(device(lambda i, address, stride, left: read(address + i * stride, i < left)[0]))
-    return device(lambda address, stride, left: each(places, address, stride, left))
-
-
-@cache
-def strip_decoder(dtype: np.dtype, to: np.dtype) -> Function:
-    decode, convert = decoder(dtype), as_plain(to)
-    return repeat(decode if computed_as(dtype) == to else device(lambda bits: convert(decode(bits))))
+def strips(dtype: np.dtype, to: np.dtype, count: int, packed: bool, line: bool = False) -> Strips:
+    """Of `count` elements. `packed` is for rows that are `in_packs`, and `line` is `load`'s."""
+    size, own, convert = dtype.itemsize, decoder(dtype), as_plain(to)
+    decode = own if computed_as(dtype) == to else device(lambda bits: convert(own(bits)))
+    if not packed:
+        one, places = load(size, 1, True, 0, line=line), tuple(range(count))
+        each = repeat(device(lambda i, address, stride, left: one(address + i * stride, i < left)[0]))
+        return Strips(device(lambda address, stride, left: each(places, address, stride, left)), repeat(decode))
+    paired = size == 2 and count > 1  # two stay in one register until they are decoded
+    pack = load(size << paired, count >> paired, True, 0, line=line)
+    pairs = repeat(device(lambda word: (decode(_u16(word)), decode(_u16(word >> 16)))))
+    read = device(lambda address, stride, left: pack(address, left > 0))
+    return Strips(read, device(lambda words: flatten(pairs(words))) if paired else repeat(decode))

@@ -10,13 +10,14 @@ from nbkern.dtypes import FLOAT64
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
+from nbkern.intrinsics.numbers import added
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.unroll import flatten, folded, repeat
 from nbkern.linalg.epilogue import FRAME, SIDES, STRIDES, Epilogue, alpha_reader, called_off, finisher, frame_of
 from nbkern.linalg.problem import WORDS, A, B, Gemm, Problem, transposed
 from nbkern.linalg.split_k import in_parts
-from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.linalg.strips import strips
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
 
@@ -57,9 +58,9 @@ def _mover(dtype: np.dtype, summed: np.dtype, tile: int, threads: int, pitch: in
         threads // _DEPTH,
         threads // tile,
     )
-    read, decode, turns = strip_reader(dtype.itemsize, count, False), strip_decoder(dtype, summed), tuple(range(count))
+    (read, decode), turns = strips(dtype, summed, count, False), tuple(range(count))
     write = shared_store(summed, 1)
-    write_all = repeat(device(lambda turn, value, at, apart: write(at + turn * apart, (value,))), 2)
+    write_all = repeat(device(lambda turn, value, at, apart: write(at, turn * apart, (value,))), 2)
 
     @device
     def first_place(strides: Any) -> Any:
@@ -110,9 +111,8 @@ def _kernel(a_type: np.dtype, b_type: np.dtype, epilogue: Epilogue, side: int, s
             lambda sums, depth, a, b: add_square(sums, flatten(take(packs, a + depth)), flatten(take(packs, b + depth)))
         )
     )
-    add_rows = repeat(device(lambda total, part: total + part), 2)
-    combine = repeat(device(lambda totals, parts: add_rows(totals, parts)), 2)
-    put_row = repeat(device(lambda line, value, at: write(at + line * size, (value,))), 2)
+    combine = repeat(added, 2)
+    put_row = repeat(device(lambda line, value, at: write(at, line * size, (value,))), 2)
 
     @device
     def finish_rows(

@@ -112,6 +112,16 @@ class Kernel:
                 _functions[key, device] = ctypes.byref(ctypes.c_char.from_address(int(function)))
         return self._handles.setdefault(device, _functions[key, device])
 
+    def resident_blocks(self, threads: int) -> int:
+        """How many the current GPU runs at once."""
+        device = current().device
+        if SIMULATED:
+            return device.multiprocessors * self.threads // threads
+        function = ctypes.addressof(self._load(device)._obj)
+        return device.multiprocessors * check(
+            cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, self.shared)
+        )
+
     def _pack_with_maps(self, *parts: Any) -> None:
         """They go last, where they may run past their slot."""
         self._call.pack_into(*parts[:-2], parts[-1], parts[-2])

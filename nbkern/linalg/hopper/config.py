@@ -18,9 +18,12 @@ WARP_ROWS = 16
 SLOT_BYTES = WARP_ROWS * WIDEST_BOX
 """A warp's results leave through slots of this size."""
 
-PRODUCER_REGISTERS = 40
+LONGEST_SIDE = 1 << 30
+"""The copy engine's coordinates are 32-bit."""
+
+PRODUCER_REGISTERS = 24
 _MOST_SLOTS = 4
-_LONGEST_SIDE = 256
+_LARGEST_TILE = 256
 _REGISTER_FILE = 512
 """For a thread of each warpgroup together."""
 
@@ -33,8 +36,8 @@ class GemmConfig:
     """The warp-specialized kernel's shape. One that cannot run is a ValueError, which says why.
 
     A block computes `tile_m` x `tile_n` results at a time, from a ring of `stages` that each hold `tile_k` of K.
-    With `cluster=2`, two blocks share the loads of `b`. With `ping_pong`, each of two consumer warpgroups has whole
-    tiles to itself, and finishes one while the other multiplies. `dtype` is the operands' type for the checks and
+    With `cluster=2`, two blocks share the loads of `b`. With `ping_pong`, each consumer warpgroup has whole tiles to
+    itself, and finishes one while another multiplies. `dtype` is the operands' type for the checks and
     for `shared_bytes`; a call checks again with its own.
     """
 
@@ -64,11 +67,11 @@ class GemmConfig:
         self._require("producer_warps", range(1, 5))
         self._require("consumer_warps", range(4, 13, 4), ", which are whole warpgroups")
         if self.ping_pong:
-            self._require("consumer_warps", [8], " for ping_pong")
+            self._require("consumer_warps", [8, 12], " for ping_pong")
         self._require("cluster", [1, 2])
         rows = ROWS * self.team_warps // 4
-        self._require("tile_m", range(rows, _LONGEST_SIDE + 1, rows), f": a multiple of {ROWS} for each warpgroup")
-        self._require("tile_n", range(16, _LONGEST_SIDE + 1, 16))
+        self._require("tile_m", range(rows, _LARGEST_TILE + 1, rows), f": a multiple of {ROWS} for each warpgroup")
+        self._require("tile_n", range(16, _LARGEST_TILE + 1, 16))
         self._require("tile_k", [DEPTH_BYTES * each // self.itemsize for each in (1, 2, 4, 8)], f" for {self.dtype}")
         self.block_columns(self.always_promoted)
         if self.shared_bytes > MOST_SHARED_BYTES:
@@ -105,7 +108,7 @@ class GemmConfig:
     @property
     def team_warps(self) -> int:
         """The consumer warps that share a tile."""
-        return self.consumer_warps // (1 + self.ping_pong)
+        return 4 if self.ping_pong else self.consumer_warps
 
     @property
     def slabs(self) -> int:
@@ -119,7 +122,7 @@ class GemmConfig:
 
     @property
     def _barrier_bytes(self) -> int:
-        return BARRIER_BYTES * (2 * self.stages + 2)
+        return BARRIER_BYTES * (2 * self.stages + self.consumer_warps // 4)
 
     @property
     def slots_at(self) -> int:
@@ -147,11 +150,18 @@ class GemmConfig:
         even = _REGISTER_FILE // (groups + 1) // 8 * 8
         return (even + (even - PRODUCER_REGISTERS) // groups) // 8 * 8 if self.hands_over_registers else min(even, 255)
 
+    @property
+    def sums(self) -> int:
+        """Of a consumer thread."""
+        return self.slabs * self.tile_n // 2
+
+    def spare_registers(self, promoted: bool) -> int:
+        return self.registers - self.sums - promoted * self.block_columns(promoted) // 2 - _OTHER_REGISTERS
+
     def block_columns(self, promoted: bool) -> int:
         """The columns of one `wgmma`. Promoted sums need room for a second copy of them."""
-        sums = self.slabs * self.tile_n // 2
         for columns in self.tile_n, self.tile_n // math.gcd(2, self.tile_n // 16):
-            needed = sums + promoted * columns // 2 + _OTHER_REGISTERS
+            needed = self.sums + promoted * columns // 2 + _OTHER_REGISTERS
             if needed <= self.registers:
                 return columns
         raise ValueError(

@@ -22,9 +22,6 @@ from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
 from nbkern.runtime.tensor_maps import tensor_map
 
-LONGEST_SIDE = 1 << 30
-"""The copy engine's coordinates are 32-bit."""
-
 _LONGEST_RUN = {4: 1 << 10, 2: 1 << 15}
 """By the result's size: the K beyond which the tensor cores' truncation would show in it."""
 
@@ -105,7 +102,7 @@ def _kernel(
         config,
         (loader(a, A, 0), loader(b, B, a.room)),
         multiplier(config, a, b, promoted, unit),
-        results.finisher(config, epilogue, by_engine),
+        results.finisher(config, epilogue, promoted, by_engine),
         types.Tuple((types.UniTuple(types.int32, 2), FRAME)),
         2 + by_engine,
     )

@@ -24,7 +24,7 @@ from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Problem, by_columns, in_packs, transposed, turned
 from nbkern.linalg.stand_ins import stand_in
-from nbkern.linalg.strips import strip_decoder, strip_reader
+from nbkern.linalg.strips import strips
 from nbkern.memory.allocation import zeroed
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, dense_layout, layout
@@ -132,11 +132,7 @@ def _splitter(lines: Layout) -> Launch:
 @cache
 def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
     count = min(_RUN, PACK_BYTES // dtype.itemsize)
-    read, decode, starts = (
-        strip_reader(dtype.itemsize, count, packed, packed),
-        strip_decoder(dtype, FLOAT32),
-        tuple(range(0, _RUN, count)),
-    )
+    (read, decode), starts = strips(dtype, FLOAT32, count, packed), tuple(range(0, _RUN, count))
     read_all = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
     write, raise_flag, number, in_pairs = store(4, _RUN // 2), store(4, 1, True), from_bits(FLOAT32), recut(2)
     all_small = folded(device(lambda so_far, x: so_far & (abs(x) < _TOO_LARGE)))

@@ -40,21 +40,37 @@ class Multiplier(NamedTuple):
     """Whether `add` returns with its own stage in use, and only the one before it free."""
 
 
+class Finisher(NamedTuple):
+    """Each function also takes `(tile, warp, words, given, maps)`, as one tuple."""
+
+    prepare: Function
+    """Runs before the tile's first step or, if `send` needs the registers until then, during its last."""
+    finish: Function
+    """`(sums, what prepare gave, alpha)` to results that are still to be sent, of which there are `parts`."""
+    send: Function
+    """`(results, part)`. One part goes after each of the next tile's first steps."""
+    parts: int
+    no_results: Any
+
+
+LATE = 0
+
+
 def warp_specialized(
-    config: GemmConfig, loaders: Sequence[Function], multiplier: Multiplier, finish: Function, given: Any, maps: int
+    config: GemmConfig, loaders: Sequence[Function], multiplier: Multiplier, finisher: Finisher, given: Any, maps: int
 ) -> Kernel:
     """A kernel of `(words, order, given, maps)`, where `given` is whatever the hooks need, of that Numba type.
 
     Each loader, `(stage, barrier, tile, step, rank, given, maps)`, runs on one thread and arrives once at the barrier.
-    `finish(sums, tile, warp, alpha, words, given, maps)` runs on every consumer.
     """
     stages, stage_bytes, cluster, barriers_at = config.stages, config.stage_bytes, config.cluster, config.barriers_at
     consumers, team_warps, ping_pong = config.consumer_warps, config.team_warps, config.ping_pong
     teams, fills, producers = consumers // team_warps, len(loaders), min(config.producer_warps, len(loaders))
     empty_at = barriers_at + stages * BARRIER_BYTES
     turn_at = empty_at + stages * BARRIER_BYTES
-    zeros, add, settle, lags = multiplier
+    (zeros, add, settle, lags), (prepare, finish, send, parts, no_results) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
+    late = LATE
     hands_over = config.hands_over_registers
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -120,27 +136,44 @@ def warp_specialized(
     def consume(warp: Any, tiles: Any, words: Any, order: Any, given: Any, maps: Any) -> None:
         (index, stride, rank), steps = first_tile(), order[0][1]
         team, group = (u32(warp >> 2), u32(0)) if ping_pong else (u32(0), u32(warp >> 2))
-        index, place, turn = u32(index + team * stride), after((u32(0), u32(0)), team * steps), u32(team ^ 1)
-        alpha, sums = read_alpha(words), zeros
-        while index < tiles:
-            if ping_pong:  # a team that ran ahead would take the other's lap for its own
+        index, place, turn = u32(index + team * stride), after((u32(0), u32(0)), team * steps), u32(team == 0)
+        alpha, sums, results, sent, tile = read_alpha(words), zeros, no_results, u32(parts), locate(index, rank, order)
+        while True:
+            before, step, last, more = u32(0), u32(0), (tile, warp, words, given, maps), index < tiles
+            tile = locate(min(index, order[0][0] - 1), rank, order)  # one lap more sends the last tile's results
+            context = tile, warp, words, given, maps
+            if not parts:
+                prepared = prepare(context)
+            if ping_pong and more:  # a team that ran ahead would take another's lap for its own
                 wait(barrier_of(turn_at, team), turn)
                 turn = u32(turn ^ 1)
-            tile, before, step = locate(index, rank, order), u32(0), u32(0)
             if not lags:
                 sums = zeros
-            while step < steps:
+            while more and step < steps:
                 wait(barrier_of(barriers_at, place[0]), place[1])
                 sums = add(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
-                release(before if lags else place[0], step > 0 or not lags)
+                if not late:
+                    release(before if lags else place[0], step > 0 or not lags)
+                if sent < parts:
+                    send(results, sent, last)
+                    sent = u32(sent + 1)
+                if late:
+                    release(before if lags else place[0], step > 0 or not lags)
                 before, place, step = place[0], following(place), u32(step + 1)
+            while sent < parts:
+                send(results, sent, last)
+                sent = u32(sent + 1)
+            if not more:
+                break
             if ping_pong:
-                arrive(barrier_of(turn_at, team ^ 1), cuda.threadIdx.x & 31 == 0)
-                place = after(place, steps)
+                arrive(barrier_of(turn_at, 0 if team == teams - 1 else team + 1), cuda.threadIdx.x & 31 == 0)
+                place = after(place, (teams - 1) * steps)
+            if parts:
+                prepared = prepare(context)
             sums = settle(sums)
             if lags:
                 release(before, True)
-            finish(sums, tile, warp, alpha, words, given, maps)
+            results, sent = finish(sums, prepared, alpha, context), u32(0)
             index = u32(index + teams * stride)
         await_all_stores()  # they read shared memory, which goes with the block
 
@@ -151,7 +184,7 @@ def warp_specialized(
             for stage in range(stages):
                 create(barrier_of(barriers_at, stage), fills)
                 create(barrier_of(empty_at, stage), team_warps * cluster)
-            for team in range(2 * ping_pong):
+            for team in range(teams):
                 create(barrier_of(turn_at, team), team_warps)
             publish()
         if cluster > 1:
