@@ -68,6 +68,10 @@ def noise(shape, dtype="float32", seed=0, mean=0.0, spread=1.0):
     return np.asarray(np.random.default_rng(seed).normal(mean, spread, shape)).astype(BY_NAME[dtype])
 
 
+def normal(*shapes, dtype="float32"):
+    return [noise(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+
+
 def map_arrays(function, args, keywords):
     def apply(value):
         return function(value) if isinstance(value, np.ndarray) else value

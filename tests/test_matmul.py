@@ -3,37 +3,35 @@
 import numpy as np
 import pytest
 from conftest import SIMULATED
-from support import Placed
+from support import Placed, normal
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
-each_backend = pytest.mark.parametrize("backend", ["tiled"] if SIMULATED else ["cublas", "tiled"])
-
-
-def normal(*shapes, dtype="float32"):
-    random = np.random.default_rng(len(shapes))
-    return [random.standard_normal(shape).astype(BY_NAME[dtype]) for shape in shapes]
+each_backend = pytest.mark.parametrize("backend", ["tiled"] if SIMULATED else ["cublas", "tiled", "nbkern"])
 
 
 @each_backend
+@pytest.mark.parametrize("dtype", ["float32"] if SIMULATED else ["float32", "bfloat16"])
 @pytest.mark.parametrize("m", [*range(1, 18), 33, 257])
-def test_edge_tiles(backend, m):
+def test_edge_tiles(backend, dtype, m):
     sides = [(n, k) for n in (1, 40) for k in (1, 17, 128)]
     # The simulator is slow, so there each M takes one of the cases.
     for n, k in [sides[m % 5]] if SIMULATED else sides:
         a, b = (np.round(4 * each) for each in normal((m, k), (k, n)))
+        want, a, b = a @ b, a.astype(BY_NAME[dtype]), b.astype(BY_NAME[dtype])
         out = Placed(np.full((m, n), np.nan, "f4"))
-        np.testing.assert_array_equal(nk.matmul(a, b, backend=backend, out=out.array), a @ b)
+        np.testing.assert_array_equal(nk.matmul(a, b, out_dtype="float32", backend=backend, out=out.array), want)
         out.assert_untouched(outside_only=True)
 
 
-@each_backend
-def test_large_tiles(backend):
-    a, b = normal((129, 3), (3, 130))
-    check(nk.matmul(a, b, backend=backend), reference.matmul(a, b))
+@pytest.mark.parametrize("sides", [(129, 130, 3), (3, 5, 1100), *([] if SIMULATED else [(1537, 1539, 45)])])
+def test_each_portable_tile_and_parts_of_k(sides):
+    m, n, k = sides
+    a, b, bias = normal((m, k), (k, n), n)
+    check(nk.matmul(a, b, bias=bias, backend="tiled"), reference.matmul(a, b, bias=bias))
 
 
 @each_backend
@@ -177,10 +175,11 @@ def test_large_products(backend, dtype, sides):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("layout", ["plain", "fortran", "offset"])
-def test_padded_products_keep_every_option(layout):
+@each_backend
+def test_padded_products_keep_every_option(backend, layout):
     a, b, old = normal((3, 431, 1305), (1305, 1303), (3, 431, 1303), dtype="bfloat16")
     out = Placed(old, layout)
-    nk.matmul(Placed(a, layout).array, b, beta=3, activation="relu", out=out.array)
+    nk.matmul(Placed(a, layout).array, b, beta=3, activation="relu", backend=backend, out=out.array)
     check(out.array, reference.matmul(a, b, beta=3, activation="relu", out=old))
     out.assert_untouched(outside_only=True)
 

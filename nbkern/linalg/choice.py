@@ -1,6 +1,8 @@
 """Which kernel a problem gets."""
 
-from nbkern.dtypes import FLOAT32, FLOAT64, HALVES
+import math
+
+from nbkern.dtypes import FLOAT32, FLOAT64, FP8
 from nbkern.errors import CudaError
 from nbkern.intrinsics.architecture import HOPPER
 from nbkern.intrinsics.define import SIMULATED
@@ -8,10 +10,14 @@ from nbkern.linalg import few_rows, tiled
 from nbkern.linalg.cublas import plan as cublas
 from nbkern.linalg.hopper import dense, float32
 from nbkern.linalg.hopper.config import LONGEST_SIDE, GemmConfig
-from nbkern.linalg.problem import Gemm, Problem, transposed
+from nbkern.linalg.problem import Gemm, Problem, addressable, transposed
 from nbkern.runtime.devices import Device
 
 BACKENDS = ("auto", "cublas", "nbkern", "tiled")
+_LARGE = 1 << 30
+"""Multiplications, beside which a few more launches are nothing."""
+
+_SHORTEST_STREAM = 256
 
 
 def _fits_hopper(problem: Problem) -> bool:
@@ -28,9 +34,9 @@ def _on_hopper(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm
 
 
 def _splitting_pays(problem: Problem) -> bool:
-    """The pieces cost time in proportion to the operands' size, and a few launches."""
-    batch, m, n, k = problem.sides
-    return m * n >= 200 * (m + n) and batch * m * n * k >= 1 << 30
+    """The pieces cost time in proportion to the operands' size. So does cuBLAS's copy of a 16-bit operand."""
+    (_, m, n, k), mixed = problem.sides, problem.a.dtype != problem.b.dtype
+    return math.prod(problem.sides) >= _LARGE and k >= 64 and (mixed or m * n >= 200 * (m + n))
 
 
 def _best(problem: Problem, gpu: Device) -> Gemm:
@@ -42,14 +48,19 @@ def _best(problem: Problem, gpu: Device) -> Gemm:
 
 
 def _beats_cublas(problem: Problem, gpu: Device) -> bool:
-    if few_rows.takes(problem):
+    few, (_, m, n, k) = few_rows.takes(problem), problem.sides
+    if few and problem.a.dtype != problem.b.dtype:
         return True
     if gpu.assumed != HOPPER or not _fits_hopper(problem):
         return False
+    if few:
+        suited = problem.dtype == FLOAT32 or few_rows.runs_along_k(transposed(problem.b) if m <= n else problem.a)
+        return (suited and k >= _SHORTEST_STREAM) or not cublas.has_epilogue(problem)
     if problem.dtype == FLOAT32:
         return _splitting_pays(problem) and not problem.tf32
-    aligned = all(dense.addressable(each) or dense.addressable(transposed(each)) for each in problem.arrays[:3])
-    return not (cublas.has_epilogue(problem) and aligned) or (problem.dtype in HALVES and dense.drifts(problem))
+    aligned = all(addressable(each) or addressable(transposed(each)) for each in (problem.a, problem.b, problem.c))
+    slow = not aligned and math.prod(problem.sides) >= _LARGE // 2
+    return slow or problem.dtype in FP8 or not cublas.has_epilogue(problem) or dense.drifts(problem)
 
 
 def choose(problem: Problem, backend: str, config: GemmConfig | None, gpu: Device) -> Gemm:

@@ -55,6 +55,11 @@ class Epilogue(NamedTuple):
         )
         return cls(problem.summed, problem.c.dtype, problem.activation, terms, together)
 
+    @property
+    def term_bytes(self) -> float:
+        """Of registers, for each result, while the terms are on their way."""
+        return sum(max(each.dtype.itemsize, 4 * (not each.packed)) / (2 - each.by_row) for each in self.terms)
+
 
 _read_flag = load(4, 1, True, 0)
 

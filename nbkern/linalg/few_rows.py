@@ -72,9 +72,14 @@ class _Share(NamedTuple):
         return tuple(self.lanes * self.run * run + i for run in range(self.runs) for i in range(0, self.run, count))
 
 
+def runs_along_k(weights: Layout) -> bool:
+    """For (batch, n, k)."""
+    return weights.shape[1] == 1 or abs(weights.strides[2]) <= abs(weights.strides[1])
+
+
 def _share(weights: Layout, rows: int, processors: int) -> _Share:
     (batch, n, k), count = weights.shape, PACK_BYTES // weights.dtype.itemsize
-    if n > 1 and abs(weights.strides[1]) < abs(weights.strides[2]):
+    if not runs_along_k(weights):
         return _Share(False, 4, count, 1, _PACKS)
     if rows <= _FEWEST and k >= 2 * WARP * count:  # long runs suit the memory best, but x is read once for each warp
         run = count if in_packs(weights, count) else 1

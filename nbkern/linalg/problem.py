@@ -95,6 +95,11 @@ def alignment(matrices: Layout) -> int:
     return math.gcd(PACK_BYTES, matrices.phase, *steps)
 
 
+def addressable(matrices: Layout) -> bool:
+    """Whether these are row-major matrices whose rows all start at multiples of 16 bytes."""
+    return pitch(matrices) is not None and alignment(matrices) == PACK_BYTES
+
+
 def in_packs(matrices: Layout, count: int) -> bool:
     """Whether each row is aligned runs of `count` neighbours."""
     size = matrices.dtype.itemsize

@@ -88,4 +88,4 @@ def bus_rate() -> float:
 def product_rate() -> float:
     """bfloat16 operations per second on cuBLAS."""
     a, b = (random_array((4096, 4096), "bfloat16", seed) for seed in range(2))
-    return 2 * 4096**3 / _alone(lambda: nk.matmul(a, b.T), device_clock)
+    return 2 * 4096**3 / _alone(lambda: nk.matmul(a, b.T, backend="cublas"), device_clock)

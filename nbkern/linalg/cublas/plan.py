@@ -13,7 +13,7 @@ from nbkern.linalg.problem import (
     Gemm,
     Planner,
     Problem,
-    alignment,
+    addressable,
     by_columns,
     pitch,
     transposed,
@@ -57,7 +57,7 @@ def _stand_ins(problem: Problem) -> dict[int, Layout]:
         if each := problem.arrays[place]:
             dtype = problem.dtype if place < C and not fp8 else each.dtype
             views = (each, transposed(each)) if place < C and not align else (transposed(each) if turn else each,)
-            usable = any(pitch(view) and (not align or alignment(view) == PACK_BYTES) for view in views)
+            usable = any(map(addressable if align else pitch, views))
             if not (usable and each.dtype == dtype and each.shape[1:] == sides):
                 stand_ins[place] = stand_in(each, dtype, turn, sides)
     bias = layout((problem.c.shape[0], m, n), (0, 0, problem.c.dtype.itemsize), problem.c.dtype, 0)

@@ -14,7 +14,7 @@ from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
 from nbkern.linalg.hopper.main_loop import warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
 from nbkern.linalg.hopper.order import order_of
-from nbkern.linalg.problem import A, B, C, Gemm, Problem, alignment, by_columns, in_packs, pitch, transposed, turned
+from nbkern.linalg.problem import A, B, C, Gemm, Problem, addressable, by_columns, pitch, transposed, turned
 from nbkern.linalg.split_k import in_parts
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.layout import Layout
@@ -28,11 +28,6 @@ _LONGEST_RUN = {4: 1 << 10, 2: 1 << 15}
 
 def drifts(problem: Problem) -> bool:
     return problem.sides[3] > _LONGEST_RUN[problem.c.dtype.itemsize]
-
-
-def addressable(matrices: Layout) -> bool:
-    """Whether the copy engine can read these as rows."""
-    return pitch(matrices) is not None and alignment(matrices) == PACK_BYTES
 
 
 def _usable(lines: Layout) -> bool:
@@ -71,7 +66,7 @@ def on_usable(
     for_a, for_b = described
 
     def launcher(part: Problem) -> Gemm:
-        by_engine = addressable(part.c) and in_packs(part.c, PACK_BYTES // part.c.dtype.itemsize)
+        by_engine = results.sent_by_engine(part.c)
         kernel = _kernel(chosen, *operands, promoted, unit, Epilogue.of(part, 2), by_engine)
         launch = kernel.configure(blocks, chosen.threads, order, (tuple(batch_steps), frame_of(part)))
         for_c = by_engine and _described(part.c, results.box_width(chosen, part.c.dtype), WARP_ROWS)

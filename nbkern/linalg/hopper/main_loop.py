@@ -53,9 +53,6 @@ class Finisher(NamedTuple):
     no_results: Any
 
 
-LATE = 0
-
-
 def warp_specialized(
     config: GemmConfig, loaders: Sequence[Function], multiplier: Multiplier, finisher: Finisher, given: Any, maps: int
 ) -> Kernel:
@@ -70,7 +67,6 @@ def warp_specialized(
     turn_at = empty_at + stages * BARRIER_BYTES
     (zeros, add, settle, lags), (prepare, finish, send, parts, no_results) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
-    late = LATE
     hands_over = config.hands_over_registers
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -152,13 +148,10 @@ def warp_specialized(
             while more and step < steps:
                 wait(barrier_of(barriers_at, place[0]), place[1])
                 sums = add(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
-                if not late:
-                    release(before if lags else place[0], step > 0 or not lags)
+                release(before if lags else place[0], step > 0 or not lags)
                 if sent < parts:
                     send(results, sent, last)
                     sent = u32(sent + 1)
-                if late:
-                    release(before if lags else place[0], step > 0 or not lags)
                 before, place, step = place[0], following(place), u32(step + 1)
             while sent < parts:
                 send(results, sent, last)

@@ -12,7 +12,7 @@ from nbkern.intrinsics.bits import i32, to_bits, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.narrow import pair_encoder
-from nbkern.intrinsics.packs import store
+from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX, await_stores, map_at, show_to_engine, store_box, swizzled
 from nbkern.intrinsics.unroll import folded, recut, regroup, repeat
@@ -21,12 +21,17 @@ from nbkern.linalg.epilogue import RESULT, SIDES, Epilogue, evaluator
 from nbkern.linalg.hopper.config import SLOT_BYTES, WARP_ROWS, GemmConfig
 from nbkern.linalg.hopper.main_loop import Finisher
 from nbkern.linalg.hopper.order import COLUMN, OUTER, ROW
-from nbkern.linalg.problem import C
+from nbkern.linalg.problem import C, addressable, in_packs
+from nbkern.memory.layout import Layout
 
 FRAME_AT = 1
 """In a kernel's `given`."""
 
 _swizzled, _bits = device(swizzled), to_bits(FLOAT32)
+
+
+def sent_by_engine(c: Layout) -> bool:
+    return addressable(c) and in_packs(c, PACK_BYTES // c.dtype.itemsize)
 
 
 def box_width(config: GemmConfig, dtype: np.dtype) -> int:
@@ -78,10 +83,7 @@ def _by_hand(size: int, width: int) -> Function:
 
 def holds_results(config: GemmConfig, epilogue: Epilogue, promoted: bool) -> bool:
     """Whether there are registers for a whole tile's results, or its terms, beside the next tile's sums."""
-    terms = sum(
-        max(each.dtype.itemsize, 4 * (not each.packed)) * (1 if each.by_row else 0.5) for each in epilogue.terms
-    )
-    needed = config.sums * max(epilogue.result.itemsize, terms) / 4
+    needed = config.sums * max(epilogue.result.itemsize, epilogue.term_bytes) / 4
     return not config.ping_pong and needed < config.spare_registers(promoted)
 
 
