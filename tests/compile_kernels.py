@@ -15,7 +15,13 @@ from test_fuse import FORMULAS
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
+from nbkern.linalg.recipe import Recipe
 from nbkern.runtime.compiler import spills
+from nbkern.runtime.context import current
+
+EVERY, HOPPER_ONLY = {75, 80, 86, 89, 90, 100, 120}, {90}
+EITHER = EVERY - {75}, EVERY - {90}
+"""Variants for other types take turns at the two main architectures."""
 
 RUN = 4
 """Neighbouring calls share device functions, which a process compiles once."""
@@ -43,48 +49,91 @@ def reductions():
         yield name, False, call
 
 
+def products():
+    x, fp8 = partial(nk.empty, dtype="bfloat16"), nk.empty((4096, 4096), "float8_e4m3fn")
+    big, wide = x((4096, 4096)), nk.empty((4096, 4096))
+    for name, call in {
+        "large tiles": partial(nk.matmul, wide, wide, backend="tiled"),
+        "one row": partial(nk.linear, x(4096), big, backend="nbkern"),
+        "few rows": partial(nk.linear, wide[:16], big, backend="nbkern"),
+        "few rows by columns": partial(nk.matmul, wide[:8, :4095], wide[:4095], backend="nbkern"),
+    }.items():
+        yield name, False, call, EVERY
+    for name, call in {
+        "plain": partial(nk.linear, big, big, backend="nbkern"),
+        "GELU": partial(nk.linear, x((12608, 768)), x((3072, 768)), x(3072), activation="gelu"),
+        "residual": partial(
+            nk.matmul, big.T, big, bias=x(4096), residual=big, config=nk.GemmConfig(128, 256, cluster=2)
+        ),
+        "odd result": partial(nk.linear, big, x((4099, 4096))),
+        "parts of K": partial(nk.linear, big[:64], big[:64], out_dtype="float32"),
+        "FP8": partial(nk.linear, fp8, fp8),
+        "float32": partial(nk.matmul, wide, wide),
+    }.items():
+        yield f"warp-specialized {name}", False, call, HOPPER_ONLY
+
+
 def calls():
-    """(name, whether float64 belongs in it, a function that launches kernels)."""
-    for record in RECORDS:
-        for dtype in record.dtypes:
+    """(name, whether float64 belongs in it, a function that launches kernels, the architectures that it is for)."""
+    for i, record in enumerate(RECORDS):
+        for j, dtype in enumerate(record.dtypes):
             if record.compiled and dtype in ("float16", "int8", "bool"):
                 continue
-            wide = record.result_type(BY_NAME[dtype]) == FLOAT64 or dtype == "float64"
-            for sample in record.samples[: record.compiled] if dtype == "bfloat16" else record.samples[:1]:
+            wide, main = record.result_type(BY_NAME[dtype]) == FLOAT64 or dtype == "float64", dtype == "bfloat16"
+            for sample in record.samples[: record.compiled] if main else record.samples[:1]:
                 args, keywords = map_arrays(nk.to_device, *sample.draw(record, dtype))
-                yield f"{record.name} {dtype}", wide, lambda r=record, a=args, k=keywords: r.function(*a, **k)
-    for name, formula in FORMULAS.items():
-        yield f"fuse {name}", name == "plain powers", lambda f=formula: nk.fuse(f)(nk.empty(100))
+                call = partial(record.function, *args, **keywords)
+                yield f"{record.name} {dtype}", wide, call, EVERY if main else EITHER[(i + j) % 2]
+    for i, (name, formula) in enumerate(FORMULAS.items()):
+        yield f"fuse {name}", name == "plain powers", lambda f=formula: nk.fuse(f)(nk.empty(100)), EITHER[i % 2]
     for target in (*FLOATS, *FP8, np.dtype("u1")):
-        yield f"cast to {target}", target == FLOAT64, lambda t=target: nk.cast(nk.empty(100), t, saturate=t in FP8)
-    for dtype in "uint8", "float16", "float32", "float64":
+        yield (
+            f"cast to {target}",
+            target == FLOAT64,
+            partial(nk.cast, nk.empty(100), target, saturate=target in FP8),
+            EVERY,
+        )
+    for i, dtype in enumerate(("uint8", "float16", "float32", "float64")):
         for shape in (256, 256), (1255, 257), (5000, 3), (3, 5000):
-            yield f"transpose {dtype} {shape}", False, lambda s=shape, t=dtype: nk.copy(nk.empty(s, t).T)
-    yield from reductions()
-    for dtype in FLOATS:
-        yield f"tiled {dtype}", dtype == FLOAT64, lambda t=dtype: nk.matmul(*[nk.empty((128, 128), t)] * 2)
+            yield f"transpose {dtype} {shape}", False, partial(nk.copy, nk.empty(shape, dtype).T), EITHER[i % 2]
+    yield from ((*each, EVERY) for each in reductions())
+    yield from products()
+
+
+def faults(kernel, architecture, wide):
+    ptx = kernel.ptx(architecture)
+    report = kernel.cubin(ptx, architecture)[1]
+    assert "bytes spill" in report
+    if spills(report):
+        yield "spills"
+    if "Potential Performance Loss" in report:
+        yield "loses performance"
+    if ".f64" in ptx and not wide:
+        yield "has float64"
+    if ("griddepcontrol.wait" in ptx) != (architecture >= 90) or "ld.global.nc" in ptx:
+        yield "may read before the kernel before it has ended"
+    if re.search(r"\b(div|rem)\.[su]64", ptx):
+        yield "has a 64-bit division"
+    # With fewer at the start, the consumers would wait for ever for the registers that they are promised.
+    if "setmaxnreg" in ptx and f"Used {65536 // kernel.threads // 8 * 8} registers" not in report:
+        yield "starts with too few registers"
 
 
 def main(architectures, share, shares):
     launched, done = collect_kernels(), set()
-    for name, wide, call in [c for i, c in enumerate(calls()) if i // RUN % int(shares) == int(share)]:
-        launched.clear()
-        call()
-        assert launched, name
-        for kernel in set(launched) - done:
-            done.add(kernel)
-            for architecture in map(int, architectures.split(",")):
-                ptx = kernel.ptx(architecture)
-                report = kernel.cubin(ptx, architecture)[1]
-                assert "bytes spill" in report
-                if spills(report):
-                    print(f"{name} spills on sm_{architecture}")
-                if ".f64" in ptx and not wide:
-                    print(f"{name} has float64 on sm_{architecture}")
-                if ("griddepcontrol.wait" in ptx) != (architecture >= 90) or "ld.global.nc" in ptx:
-                    print(f"{name} may read before the kernel before it has ended, on sm_{architecture}")
-                if re.search(r"\b(div|rem)\.[su]64", ptx):
-                    print(f"{name} has a 64-bit division on sm_{architecture}")
+    gpu = current().device
+    gpu.multiprocessors = 132
+    for name, wide, call, suited in [c for i, c in enumerate(calls()) if i // RUN % int(shares) == int(share)]:
+        for architecture in suited.intersection(map(int, architectures.split(","))):
+            gpu.assumed = architecture
+            Recipe.gemm.cache_clear()
+            launched.clear()
+            call()
+            assert launched, name
+            for kernel in [each for each in dict.fromkeys(launched) if (each, architecture) not in done]:
+                done.add((kernel, architecture))
+                for fault in faults(kernel, architecture, wide):
+                    print(f"{name} {fault}, on sm_{architecture}")
     print(len(done), "kernels")
 
 

@@ -104,6 +104,7 @@ def products(name, turn, *more):
             (TypeError, "out_dtype is int8", shaped((3, 4), (4, 6), out_dtype="int8")),
             (TypeError, "alpha is an array", shaped((3, 4), (4, 6), alpha=(2,))),
         ],
+        compiled=2,
     )
 
 

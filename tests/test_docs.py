@@ -8,7 +8,9 @@ from support import ROOT
 import nbkern as nk
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/kernels.md", "docs/streams.md", "docs/training.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", *(f"docs/{name}.md" for name in ("kernels", "products", "streams", "training"))]
+)
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert examples

@@ -18,7 +18,7 @@ NO_GPU = {"NUMBA_ENABLE_CUDASIM": None, "CUDA_VISIBLE_DEVICES": ""}
 
 @pytest.mark.spawns
 @pytest.mark.skipif(not SIMULATED, reason="with a GPU, the suite itself compiles and runs the kernels")
-@pytest.mark.parametrize("arguments", [*(f"75,90 {share} 4" for share in range(4)), "80,86,89,100,120 0 17"])
+@pytest.mark.parametrize("arguments", [*(f"75,90 {share} 3" for share in range(3)), "80,86,89,100,120 0 23"])
 def test_kernels_compile_cleanly(arguments):
     report = run_python(ROOT / "tests/compile_kernels.py", *arguments.split(), **NO_GPU).stdout
     assert re.fullmatch(r"[1-9]\d+ kernels\n", report), report

@@ -34,6 +34,7 @@ MOST_ROWS = 16
 _FEWEST = 4
 """Rows of x that plain arithmetic multiplies by float32 weights as fast as they come."""
 
+LINES = 0
 _MOST_WARPS = 8
 _PACKS = 8
 """Of weights, that a lane has in flight."""
@@ -84,7 +85,7 @@ def _share(weights: Layout, rows: int, processors: int) -> _Share:
     if rows <= _FEWEST and k >= 2 * WARP * count:  # long runs suit the memory best, but x is read once for each warp
         run = count if in_packs(weights, count) else 1
         return _Share(True, WARP, 2, _PACKS // 2 * count // run, run)
-    lines = 2 if batch * n < 64 * processors and rows <= MOST_ROWS // 2 else 4
+    lines = LINES or (2 if batch * n < 64 * processors and rows <= MOST_ROWS // 2 else 4)
     return _Share(True, 4, lines, _PACKS // lines, count)
 
 
@@ -115,7 +116,7 @@ def plan(problem: Problem, gpu: Device) -> Gemm:
         # As many warps as let all blocks run at once, since a few left for later would take as long again.
         allowed = (min(each, steps) for each in (_MOST_WARPS, 4, 3, 2, 1))
         fitting = (each for each in allowed if kernel.resident_blocks(each * WARP) >= tiles * splits)
-        warps = next(fitting, min(steps, _MOST_WARPS // 2))
+        warps = next(fitting, 0) or min((4, 5, 3, 6, 2), key=lambda each: -steps % each)
         return kernel.configure(tiles * splits, warps * WARP, *fixed)
 
     return in_parts(problem, splits, launch)

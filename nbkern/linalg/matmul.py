@@ -6,7 +6,9 @@ from nbkern.dispatch.call import Call
 from nbkern.elementwise.factor import Factor
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.recipe import NAMES, recipe
-from nbkern.memory.array import Array
+from nbkern.memory.array import Array, allocate
+from nbkern.runtime.access import claim_again
+from nbkern.runtime.context import current
 
 _ABSENT: Any = ((None, None, 0),) * 2
 
@@ -17,7 +19,27 @@ def _side(call: Call, name: str, x: Any) -> Any:
 
 
 def _product(
-    operation: str, a: Any, b: Any, bias: Any, residual: Any, alpha: Any, beta: Any, out: Any, *options: Any
+    operation: str, a: Any, b: Any, bias: Any, residual: Any, alpha: Any, beta: Any, out: Any, options: tuple[Any, ...]
+) -> Any:
+    """The commonest call, on Arrays that have nothing to wait for, goes straight to its plan."""
+    stream, inputs = current().stream, (a, b) if bias is None else (a, b, bias)
+    marks = stream.marks
+    plain = out is residual is None and type(alpha) is type(beta) is int and alpha == 1 and not beta
+    for x in inputs:
+        plain = plain and type(x) is Array and (x.owner.sole is stream or x.owner.is_ready(stream, False))
+    if not plain:
+        return _dispatch(operation, a, b, bias, residual, alpha, beta, out, options)
+    bias_layout, bias_at = (None, 0) if bias is None else (bias.layout, bias.address)
+    how = recipe(operation, stream.device, a.layout, b.layout, bias_layout, None, False, options)
+    result = allocate(how.fresh, stream)
+    how.gemm(how.fresh, False)(a.address, b.address, result.address, 0, bias_at, 0, how.one, 0, 0, 0)
+    if stream.marks != marks:
+        claim_again(stream, [(x.owner, False) for x in inputs])
+    return result
+
+
+def _dispatch(
+    operation: str, a: Any, b: Any, bias: Any, residual: Any, alpha: Any, beta: Any, out: Any, options: tuple[Any, ...]
 ) -> Any:
     call, names = Call(operation), NAMES[operation]
     a, b, sides = call.input(names[0], a), call.input(names[1], b), _ABSENT
@@ -26,7 +48,7 @@ def _product(
     (bias, bias_layout, bias_at), (residual, residual_layout, residual_at) = sides
     alpha, beta = call.factor("alpha", alpha), call.number("beta", beta)
     scaled = type(alpha) is Array
-    how = recipe(operation, call.stream.device, a.layout, b.layout, bias_layout, residual_layout, scaled, *options)
+    how = recipe(operation, call.stream.device, a.layout, b.layout, bias_layout, residual_layout, scaled, options)
     if out is not None:
         target = call.required_target(out, "out")
         call.require(target, how.fresh.shape, how.fresh.dtype)
@@ -72,7 +94,8 @@ def matmul(
     `backend` is "cublas", "tiled" (the portable kernel), "nbkern" (our best kernel) or "auto". A `config` chooses the
     warp-specialized kernel, in that shape. FP8 operands give bfloat16 by default.
     """
-    return _product("matmul", a, b, bias, residual, alpha, beta, out, activation, out_dtype, precision, backend, config)
+    options = activation, out_dtype, precision, backend, config
+    return _product("matmul", a, b, bias, residual, alpha, beta, out, options)
 
 
 def linear(
@@ -92,4 +115,4 @@ def linear(
 ) -> Any:
     """`x @ weight.T + bias` for a `weight` of shape (N, K), with `matmul`'s keywords."""
     options = activation, out_dtype, precision, backend, config
-    return _product("linear", x, weight, bias, residual, alpha, beta, out, *options)
+    return _product("linear", x, weight, bias, residual, alpha, beta, out, options)

@@ -95,7 +95,7 @@ class Recipe:
 
     def __init__(
         self, operation: str, gpu: Device, a: Layout, b: Layout, bias: Layout | None, residual: Layout | None,
-        scaled: bool, *given: Any,
+        scaled: bool, given: tuple[Any, ...],
     ) -> None:  # fmt: skip
         options = _Options(*given)
         _check_options(operation, options, gpu)
@@ -107,6 +107,7 @@ class Recipe:
         """The layout of a new result."""
         self.summed = computed_as(operands)
         self.word = float_word(self.summed)
+        self.one = self.word(1)
         for name, side in ("bias", bias), ("residual", residual):
             if side:
                 refuse_fp8(operation, (name,), (side.dtype,))

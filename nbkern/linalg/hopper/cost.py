@@ -19,7 +19,7 @@ from nbkern.linalg.problem import Problem
 # tile_m, tile_n, consumer warps, cluster, ping-pong
 _SMALL = (64, 64, 4, 1, False), (128, 64, 8, 1, False), (128, 128, 8, 1, False)
 _LARGE = (64, 128, 4, 1, False), (128, 192, 8, 2, False), (128, 256, 8, 1, False), (128, 256, 8, 2, False)
-_UNPROMOTED = (128, 160, 8, 1, False), (128, 192, 8, 1, False), (192, 192, 12, 2, False)
+_UNPROMOTED = (128, 160, 8, 1, False), (128, 192, 8, 1, False), (128, 224, 8, 1, False), (192, 192, 12, 2, False)
 _PING_PONG = (64, 128, 8, 1, True), (128, 128, 8, 1, True), (128, 128, 8, 2, True), (128, 192, 8, 1, True)
 
 # For each byte of K: of a cell of the tile, and of a row that is loaded. The last is for a GPU that is all busy.
