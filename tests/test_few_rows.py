@@ -58,3 +58,8 @@ def test_special_values_keep_their_places(x_type, weight_type, m):
     if x_type == "float32":
         x.view("u4")[1, 7] = 0x7F800001  # a NaN that loses its payload in TF32
     linear(x, weight)
+
+
+def test_pieces_change_nothing_at_the_ends_of_the_range():
+    linear(np.float32([[1e-42, 1]] * 6), np.float32([[np.inf, 1]] * 9))
+    linear(np.float32([[1.00097]] * 8), np.float32([[2.0**127 * 1.99]] * 9))

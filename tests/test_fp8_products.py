@@ -43,7 +43,7 @@ def test_every_keyword(fp8, backend, activation):
         noise((9, 16), "bfloat16"),
     )
     weight[3, 4] = np.nan
-    out, scale = Placed(old, "window"), nk.to_device(np.float32([0.375]))
+    out, scale = Placed(old, "window"), nk.to_device(np.float32([1, 0.375]))[1]
     nk.linear(x, weight, bias, alpha=scale, beta=2, activation=activation, backend=backend, out=out.array)
     check(out.array, reference.linear(x, weight, bias, alpha=0.375, beta=2, activation=activation, out=old))
     out.assert_untouched(outside_only=True)

@@ -36,6 +36,8 @@ def test_it_reports_its_size():
         (ValueError, "needs 288 registers", {"tile_m": 256, "tile_n": 256}),
         (ValueError, "registers.*1 producer warps.* have 168", {"tile_m": 256, "tile_n": 160, "producer_warps": 1}),
         (ValueError, "5 stages .* bytes of shared memory; a block has 232,448", {"tile_n": 256, "stages": 5}),
+        (ValueError, "136 registers from the start", {"tile_m": 192, "tile_n": 208, "consumer_warps": 12}),
+        (TypeError, "ping_pong is 7; it takes a bool", {"ping_pong": 7}),
         (TypeError, "dtype is float64", {"dtype": "float64"}),
         (TypeError, "tile_m is 128.0; it takes an integer", {"tile_m": 128.0}),
     ],
@@ -51,7 +53,7 @@ def test_it_refuses_what_cannot_run(error, message, keywords):
         (TypeError, "config is 128", "float16", {"config": 128}),
         (TypeError, "config is {}", "float16", {"config": {}}),
         (ValueError, "backend is 'cublas'; with a config", "float16", {"config": GemmConfig(), "backend": "cublas"}),
-        (TypeError, "dtype is float64", "float64", {"config": GemmConfig()}),
+        (TypeError, "matmul: .* is float64; with a config", "float64", {"config": GemmConfig()}),
         (ValueError, "float32 need .* shared memory", "float32", {"config": GemmConfig()}),
     ],
 )

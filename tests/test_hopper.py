@@ -61,6 +61,7 @@ if not SIMULATED:
         *cost.candidates(BFLOAT16, False),
         GemmConfig(256, 192, stages=3, cluster=2),
         GemmConfig(128, 208, 16, stages=8, producer_warps=1),
+        GemmConfig(192, 256, stages=3, consumer_warps=12),
         GemmConfig(192, 80, 128, stages=2, consumer_warps=12),
     ]
 
@@ -132,9 +133,9 @@ def test_fp8(types):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("config", [None, GemmConfig(128, 256)])
-def test_long_sums_of_16_bit_operands_keep_float32_accuracy(config):
-    a, b = (np.abs(each) for each in normal((1536, 8192), (8192, 1536), dtype="bfloat16"))
+@pytest.mark.parametrize(("m", "config"), [(8, None), (1536, None), (1536, GemmConfig(128, 256))])
+def test_long_sums_of_16_bit_operands_keep_float32_accuracy(m, config):
+    a, b = (np.abs(each) for each in normal((m, 8192), (8192, 1536), dtype="bfloat16"))
     product(a, b, config, out_dtype=FLOAT32)
 
 
@@ -185,7 +186,6 @@ def test_float32_workspace_is_bounded(monkeypatch, shapes):
     sizes, allocation = [], float32.Allocation
     monkeypatch.setattr(float32, "MOST_WORKSPACE", 2500)
     monkeypatch.setattr(float32, "_SHORTEST_HALF", 8)
-    monkeypatch.setattr(float32, "fits", lambda problem: True)
     monkeypatch.setattr(float32, "Allocation", lambda size: sizes.append(size) or allocation(size))
     a, b = normal(*shapes)
     product(a, b, bias=noise(b.shape[-1]), residual=noise((a.shape[-2], 1)))
@@ -200,3 +200,9 @@ def test_float32_is_no_less_accurate_than_sgemm(draw, k):
     a, b = map(draw, normal((side, k), (k, side)))
     want = reference.matmul(a, b)
     assert check(nk.matmul(a, b), want) <= check(nk.matmul(a, b, backend="cublas"), want)
+
+
+def test_a_sum_too_long_for_the_workspace_is_refused():
+    row = nk.zeros(2).restrided((2, 90_000_000), (4, 0))
+    with pytest.raises(ValueError, match=r"matmul: config's kernel cannot run float32 2 x 2 x 90000000: K is too long"):
+        nk.matmul(row, row.T, config=SMALL)

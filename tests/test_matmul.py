@@ -7,6 +7,8 @@ from support import Placed, normal
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
+from nbkern.linalg import stacks, stand_ins
+from nbkern.linalg.recipe import Recipe
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 
@@ -113,6 +115,18 @@ def test_batches(backend, a_shape, b_shape, axes):
     for layout in "plain", "fortran":
         out = nk.matmul(a.transpose(axes), b, backend=backend, out=Placed(np.zeros(want.shape, "f4"), layout).array)
         check(out, want)
+
+
+@pytest.mark.parametrize("bytes_for_a_launch", [1, 1 << 30])
+@pytest.mark.parametrize("mask_rows", [1, 5])
+def test_masks_over_two_batch_axes_are_not_spread_out(monkeypatch, bytes_for_a_launch, mask_rows):
+    sizes, allocate = [], stand_ins.allocate
+    monkeypatch.setattr(stacks, "_BYTES_FOR_A_LAUNCH", bytes_for_a_launch)
+    monkeypatch.setattr(stand_ins, "allocate", lambda layout: sizes.append(layout.high) or allocate(layout))
+    Recipe.gemm.cache_clear()
+    a, b, mask = normal((2, 3, 5, 4), (2, 3, 4, 7), (2, 1, mask_rows, 7))
+    check(nk.matmul(a, b, residual=mask), reference.matmul(a, b, residual=mask))
+    assert sizes == ([] if bytes_for_a_launch == 1 else [3 * mask.nbytes])
 
 
 def test_an_empty_sum_leaves_the_other_terms():

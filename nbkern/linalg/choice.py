@@ -6,8 +6,10 @@ from nbkern.dtypes import FLOAT32, FLOAT64, FP8
 from nbkern.errors import CudaError
 from nbkern.intrinsics.architecture import HOPPER
 from nbkern.intrinsics.define import SIMULATED
-from nbkern.linalg import few_rows, tiled
+from nbkern.linalg import tiled
 from nbkern.linalg.cublas import plan as cublas
+from nbkern.linalg.few_rows import plan as few_rows
+from nbkern.linalg.few_rows.share import runs_along_k
 from nbkern.linalg.hopper import dense, float32
 from nbkern.linalg.hopper.config import LONGEST_SIDE, GemmConfig
 from nbkern.linalg.problem import Gemm, Problem, addressable, transposed
@@ -20,16 +22,20 @@ _LARGE = 1 << 30
 _SHORTEST_STREAM = 256
 
 
-def _fits_hopper(problem: Problem) -> bool:
-    in_reach = problem.dtype != FLOAT64 and max(problem.sides) < LONGEST_SIDE
-    return in_reach and (problem.dtype != FLOAT32 or float32.fits(problem))
+def _obstacle(problem: Problem) -> str:
+    """Why the warp-specialized kernel cannot take it, if so."""
+    if max(problem.sides) >= LONGEST_SIDE:
+        return f"it takes sides below {LONGEST_SIDE:,}"
+    if problem.dtype == FLOAT32 and not float32.fits(problem):
+        return f"K is too long for the pieces to fit in {float32.MOST_WORKSPACE >> 20:,} MiB"
+    return ""
+
+
+def _suits_hopper(problem: Problem, gpu: Device) -> bool:
+    return gpu.assumed == HOPPER and problem.dtype != FLOAT64 and not _obstacle(problem)
 
 
 def _on_hopper(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
-    if not _fits_hopper(problem):
-        raise ValueError(
-            f"config: the warp-specialized kernel cannot take {problem.dtype} sides of {problem.sides[1:]}"
-        )
     return (float32 if problem.dtype == FLOAT32 else dense).plan(problem, config, gpu)
 
 
@@ -42,34 +48,39 @@ def _splitting_pays(problem: Problem) -> bool:
 def _best(problem: Problem, gpu: Device) -> Gemm:
     if few_rows.takes(problem):
         return few_rows.plan(problem, gpu)
-    if gpu.assumed == HOPPER and _fits_hopper(problem) and (problem.dtype != FLOAT32 or _splitting_pays(problem)):
+    if _suits_hopper(problem, gpu) and (problem.dtype != FLOAT32 or _splitting_pays(problem)):
         return _on_hopper(problem, None, gpu)
     return tiled.plan(problem, gpu)
 
 
 def _beats_cublas(problem: Problem, gpu: Device) -> bool:
-    few, (_, m, n, k) = few_rows.takes(problem), problem.sides
+    few, (_, m, n, k), narrow = few_rows.takes(problem), problem.sides, problem.dtype.itemsize < 4
     if few and problem.a.dtype != problem.b.dtype:
         return True
-    if gpu.assumed != HOPPER or not _fits_hopper(problem):
+    if not (gpu.assumed == HOPPER if few else _suits_hopper(problem, gpu)):
         return False
+    if (few or narrow) and (not cublas.has_epilogue(problem) or (narrow and dense.drifts(problem))):
+        return True
     if few:
-        suited = problem.dtype == FLOAT32 or few_rows.runs_along_k(transposed(problem.b) if m <= n else problem.a)
-        return (suited and k >= _SHORTEST_STREAM) or not cublas.has_epilogue(problem)
-    if problem.dtype == FLOAT32:
+        return k >= _SHORTEST_STREAM and (not narrow or runs_along_k(transposed(problem.b) if m <= n else problem.a))
+    if not narrow:
         return _splitting_pays(problem) and not problem.tf32
     aligned = all(addressable(each) or addressable(transposed(each)) for each in (problem.a, problem.b, problem.c))
-    slow = not aligned and math.prod(problem.sides) >= _LARGE // 2
-    return slow or problem.dtype in FP8 or not cublas.has_epilogue(problem) or dense.drifts(problem)
+    return problem.dtype in FP8 or (not aligned and math.prod(problem.sides) >= _LARGE // 2)
 
 
-def choose(problem: Problem, backend: str, config: GemmConfig | None, gpu: Device) -> Gemm:
+def choose(operation: str, backend: str, config: GemmConfig | None, gpu: Device, problem: Problem) -> Gemm:
+    def described(other: Problem) -> str:
+        return f"{other.dtype} {' x '.join(map(str, other.sides[1:]))}"
+
     def without_cublas(other: Problem) -> Gemm:
         if backend == "cublas":
-            raise CudaError(f"cuBLAS has no kernel for {other.dtype} sides of {other.sides[1:]}; backend='auto' has")
+            raise CudaError(f"{operation}: cuBLAS has no kernel for {described(other)}; backend='auto' has")
         return tiled.plan(other, gpu)
 
     if config:
+        if obstacle := _obstacle(problem):
+            raise ValueError(f"{operation}: config's kernel cannot run {described(problem)}: {obstacle}")
         return _on_hopper(problem, config, gpu)
     if backend == "tiled" or (SIMULATED and backend != "nbkern"):
         return tiled.plan(problem, gpu)

@@ -1,7 +1,7 @@
 """Checks a call of `matmul` or `linear`, and makes it a problem."""
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -116,9 +116,12 @@ class Recipe:
                         f"{operation}: {name} has shape {side.shape}; it takes one that broadcasts to {shape}"
                     )
         scalar_function(operation, options.activation, self.summed)
+        if options.config and operands == FLOAT64:
+            raise TypeError(f"{operation}: an operand or out_dtype is float64; with a config it takes narrower types")
         if options.config:
             replace(options.config, dtype=operands)
-        self._options, self._gpu, self._batch, self._sides = options, gpu, batch, (m, n)
+        self._batch, self._sides = batch, (m, n)
+        self._planner = partial(choose, operation, options.backend, options.config, gpu)
         a, b = _as_stack(a, batch, (m, k)), _as_stack(b, batch, (k, n))
         bias, residual = (each and _as_stack(each, batch, (m, n)) for each in (bias, residual))
         tf32 = options.precision == "tf32" and operands == FLOAT32
@@ -128,11 +131,11 @@ class Recipe:
     def gemm(self, result: Layout, adds_old: bool) -> Gemm:
         if not result.size:
             return lambda *words: None
-        c, options = _as_stack(result, self._batch, self._sides), self._options
+        c = _as_stack(result, self._batch, self._sides)
         problem = self._problem._replace(c=c, old=c if adds_old else None)
         if not problem.a.size:
             return then_map(problem, None)
-        return as_batch(problem, lambda each: choose(each, options.backend, options.config, self._gpu))
+        return as_batch(problem, self._planner)
 
 
 _remembered = lru_cache(maxsize=1024)(Recipe)

@@ -1,11 +1,16 @@
 """NumPy's stacks of matrices, with any number of batch axes, as one batch."""
 
 import math
+from functools import partial
 
+from nbkern.linalg.cuts import in_cuts
 from nbkern.linalg.problem import B, Gemm, Planner, Problem, by_columns
 from nbkern.linalg.stand_ins import stand_in, through
-from nbkern.memory.layout import Layout, layout
+from nbkern.memory.layout import Layout, broadcast_strides, layout
 from nbkern.memory.views import reshaped_strides
+
+_BYTES_FOR_A_LAUNCH = 8 << 20
+"""Copying as much takes longer than a product for each place along the outermost axis adds."""
 
 
 def _merged(stack: Layout, axes: int) -> Layout | None:
@@ -19,6 +24,17 @@ def _merged(stack: Layout, axes: int) -> Layout | None:
     )
 
 
+def _evenly_spaced(stack: Layout) -> Layout:
+    """A stand-in with every matrix of the batch. Rows or columns that are broadcast stay so."""
+    sides = tuple(length if step else 1 for length, step in zip(stack.shape[-2:], stack.strides[-2:], strict=True))
+    return layout(
+        stack.shape,
+        broadcast_strides(stand_in(stack, stack.dtype, by_columns(stack), sides), stack.shape),
+        stack.dtype,
+        0,
+    )
+
+
 def _single(matrix: Layout) -> Layout:
     return layout((1, *matrix.shape[-2:]), (0, *matrix.strides[-2:]), matrix.dtype, matrix.phase)
 
@@ -29,8 +45,14 @@ def as_batch(problem: Problem, planner: Planner) -> Gemm:
     batches = {place: _merged(each, len(each.shape) - 2) for place, each in present.items()}
     copied = {place: each for place, each in present.items() if not batches[place]}
     if copied:
-        stand_ins = {place: stand_in(each, each.dtype, by_columns(each)) for place, each in copied.items()}
-        return through(problem, stand_ins, lambda other: as_batch(other, planner))
+        stand_ins, again = (
+            {place: _evenly_spaced(each) for place, each in copied.items()},
+            partial(as_batch, planner=planner),
+        )
+        axis, length = next(each for each in enumerate(problem.c.shape) if each[1] > 1)
+        if sum(each.high for each in stand_ins.values()) >= length * _BYTES_FOR_A_LAUNCH:
+            return in_cuts(problem, axis, range(length + 1), again)
+        return through(problem, stand_ins, again)
     problem = problem.replacing(batches)
     tall = {place: each if place == B else _merged(each, 2) for place, each in enumerate(problem.arrays) if each}
     if problem.b.strides[0] == 0 and all(tall.values()):

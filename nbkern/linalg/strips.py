@@ -1,7 +1,7 @@
 """Runs of elements of a matrix, which may cross its edge."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import load
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import flatten, repeat
+from nbkern.linalg.problem import A, B
 
 _u16 = low_bits(2)
 
@@ -23,6 +24,12 @@ class Strips(NamedTuple):
     """`(address, stride, left)` to the bits of a strip, whose elements after the first `left` are zero."""
     decode: Function
     """The bits of one strip, or of several joined, to values."""
+
+
+@device
+def line_starts(words: Any, a: Any, b: Any, batch: Any, row: Any, column: Any) -> Any:
+    """Of a row of `a` and a column of `b`, given each one's strides along the batch, the lines and K."""
+    return words[A] + batch * a[0] + row * a[1], words[B] + batch * b[0] + column * b[1]
 
 
 @cache

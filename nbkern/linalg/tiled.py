@@ -15,9 +15,9 @@ from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.unroll import flatten, folded, repeat
 from nbkern.linalg.epilogue import FRAME, SIDES, STRIDES, Epilogue, alpha_reader, called_off, finisher, frame_of
-from nbkern.linalg.problem import WORDS, A, B, Gemm, Problem, transposed
+from nbkern.linalg.problem import WORDS, Gemm, Problem, transposed
 from nbkern.linalg.split_k import in_parts
-from nbkern.linalg.strips import strips
+from nbkern.linalg.strips import line_starts, strips
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
 
@@ -52,12 +52,8 @@ def _mover(dtype: np.dtype, summed: np.dtype, tile: int, threads: int, pitch: in
 
     Neighbouring threads go along whichever axis is closer in memory. Strides are of the batch, the lines and K.
     """
-    count, size, lines_apart, depths_apart = (
-        tile * _DEPTH // threads,
-        summed.itemsize,
-        threads // _DEPTH,
-        threads // tile,
-    )
+    count, size = tile * _DEPTH // threads, summed.itemsize
+    lines_apart, depths_apart = threads // _DEPTH, threads // tile
     (read, decode), turns = strips(dtype, summed, count, False), tuple(range(count))
     write = shared_store(summed, 1)
     write_all = repeat(device(lambda turn, value, at, apart: write(at, turn * apart, (value,))), 2)
@@ -140,12 +136,10 @@ def _kernel(a_type: np.dtype, b_type: np.dtype, epilogue: Epilogue, side: int, s
         outer, tile_row = divide(rest, down)
         batch, split = divide(outer, splits)
         row, column, start, stride = tile_row * tile, tile_column * tile, split * _DEPTH, splits[0] * _DEPTH
-        a_at, b_at = words[A] + batch * a[0] + row * a[1], words[B] + batch * b[0] + column * b[1]
+        a_at, b_at = line_starts(words, a, b, batch, row, column)
         y, x = u32(cuda.threadIdx.x) // u32(side), u32(cuda.threadIdx.x) % u32(side)
-        next_a, next_b = (
-            fetch_a(a_at + start * a[2], a, m - row, k - start),
-            fetch_b(b_at + start * b[2], b, n - column, k - start),
-        )
+        next_a = fetch_a(a_at + start * a[2], a, m - row, k - start)
+        next_b = fetch_b(b_at + start * b[2], b, n - column, k - start)
         totals, parts, step = zeros, zeros, u32(0)
         while start < k:
             # One barrier does for two buffers: whoever passed it has finished with the other.

@@ -80,7 +80,10 @@ class Kernel:
 
     def cubin(self, ptx: str, architecture: int) -> tuple[bytes, str]:
         """The machine code, and the assembler's report."""
-        for registers in range(self.registers or _MOST_REGISTERS, min(_MOST_REGISTERS, 65536 // self.threads), 8):
+        first = self.registers or _MOST_REGISTERS
+        for registers in range(
+            first, min(_MOST_REGISTERS if first <= _MOST_REGISTERS else 256, 65536 // self.threads), 8
+        ):
             cubin, report = compiler.to_cubin(re.sub(r"\.maxntid.*", f".maxnreg {registers}", ptx), architecture)
             if not compiler.spills(report):
                 return cubin, report

@@ -7,6 +7,7 @@ from nbkern.linalg.cublas import call
 from nbkern.linalg.problem import (
     BIAS,
     OLD,
+    SCALE,
     A,
     B,
     C,
@@ -21,7 +22,9 @@ from nbkern.linalg.problem import (
 )
 from nbkern.linalg.second_pass import then_map
 from nbkern.linalg.stand_ins import stand_in, through
-from nbkern.memory.layout import Layout, layout
+from nbkern.memory.array import allocate
+from nbkern.memory.layout import Layout, dense_layout, layout
+from nbkern.memory.walk.copy import copy_bits
 
 _SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
 """From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
@@ -74,7 +77,7 @@ def plan(problem: Problem, otherwise: Planner) -> Gemm:
 
     def fitted(usable: Problem) -> Gemm:
         if gemm := call.plan(usable):
-            return gemm
+            return _with_aligned_scale(gemm) if usable.scaled else gemm
         if usable.activation:
             return _then_relu(again(usable._replace(activation=None)), usable.c)
         return again(usable._replace(dtype=BFLOAT16)) if usable.dtype in FP8 else otherwise(usable)
@@ -84,6 +87,20 @@ def plan(problem: Problem, otherwise: Planner) -> Gemm:
     if by_columns(problem.c) and not problem.bias:
         return turned(problem, again)
     return through(problem, _stand_ins(problem), fitted)
+
+
+def _with_aligned_scale(multiply: Gemm) -> Gemm:
+    scalar = dense_layout((), FLOAT32)
+    copy = copy_bits(layout((), (), FLOAT32, FLOAT32.itemsize), scalar)
+
+    def gemm(*words: int) -> None:
+        if words[SCALE] % PACK_BYTES:
+            aligned = allocate(scalar)
+            copy(words[SCALE], aligned.address)
+            words = (*words[:SCALE], aligned.address, *words[SCALE + 1 :])
+        multiply(*words)
+
+    return gemm
 
 
 def _then_relu(multiply: Gemm, c: Layout) -> Gemm:

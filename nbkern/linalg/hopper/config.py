@@ -1,9 +1,11 @@
 """The shape of the warp-specialized kernel, and what follows from it."""
 
 import math
-import operator
 from dataclasses import dataclass, fields
+from numbers import Integral
 from typing import Any
+
+import numpy as np
 
 from nbkern.dtypes import FLOAT32, FP8, HALVES, as_dtype
 from nbkern.intrinsics.barriers import BARRIER_BYTES
@@ -14,6 +16,9 @@ from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, padded
 TYPES = (*HALVES, *FP8, FLOAT32)
 MOST_SHARED_BYTES = 227 * 1024
 MOST_STAGES = 8
+PIECES = 3
+"""The bfloat16 numbers that a float32 is the sum of."""
+
 WARP_ROWS = 16
 SLOT_BYTES = WARP_ROWS * WIDEST_BOX
 """A warp's results leave through slots of this size."""
@@ -29,6 +34,11 @@ _REGISTER_FILE = 512
 
 _OTHER_REGISTERS = 32
 """What a consumer needs beside its sums."""
+
+
+def always_promoted(dtype: np.dtype) -> bool:
+    """Whether this type's sums must leave the tensor cores after each stage, since those drop low bits."""
+    return dtype not in HALVES
 
 
 @dataclass(frozen=True)
@@ -53,12 +63,10 @@ class GemmConfig:
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)[:-1]):
-            try:
-                value = operator.index(getattr(self, name))
-            except TypeError:
-                takes = "a bool" if name == "ping_pong" else "an integer"
-                raise TypeError(f"GemmConfig: {name} is {getattr(self, name)!r}; it takes {takes}") from None
-            object.__setattr__(self, name, bool(value) if name == "ping_pong" else value)
+            value, flag = getattr(self, name), name == "ping_pong"
+            if not isinstance(value, Integral | np.bool_) or (flag and value not in (0, 1)):
+                raise TypeError(f"GemmConfig: {name} is {value!r}; it takes {'a bool' if flag else 'an integer'}")
+            object.__setattr__(self, name, bool(value) if flag else int(value))
         dtype = as_dtype("GemmConfig: dtype", self.dtype)
         if dtype not in TYPES:
             raise TypeError(f"GemmConfig: dtype is {dtype}; the tensor cores take {', '.join(map(str, TYPES))}")
@@ -73,7 +81,7 @@ class GemmConfig:
         self._require("tile_m", range(rows, _LARGEST_TILE + 1, rows), f": a multiple of {ROWS} for each warpgroup")
         self._require("tile_n", range(16, _LARGEST_TILE + 1, 16))
         self._require("tile_k", [DEPTH_BYTES * each // self.itemsize for each in (1, 2, 4, 8)], f" for {self.dtype}")
-        self.block_columns(self.always_promoted)
+        self.block_columns(always_promoted(dtype))
         if self.shared_bytes > MOST_SHARED_BYTES:
             raise ValueError(
                 f"GemmConfig: {self.stages} stages of {self.tile_m} x {self.tile_n} x {self.tile_k} {self.dtype} need "
@@ -101,9 +109,12 @@ class GemmConfig:
         return 1 if self.dtype.startswith("float8") else 2
 
     @property
-    def always_promoted(self) -> bool:
-        """Whether this type's sums must leave the tensor cores after each stage, since those drop low bits."""
-        return self.itemsize == 1 or self.dtype == FLOAT32.name
+    def pieces(self) -> int:
+        return PIECES if self.dtype == FLOAT32.name else 1
+
+    def corners(self, columns: int) -> list[tuple[int, int]]:
+        """Of the blocks of 64 rows and so many columns that make up a warpgroup's part of a tile."""
+        return [(ROWS * slab, column) for slab in range(self.slabs) for column in range(0, self.tile_n, columns)]
 
     @property
     def team_warps(self) -> int:
@@ -117,8 +128,7 @@ class GemmConfig:
 
     @property
     def stage_bytes(self) -> int:
-        pieces = 3 if self.dtype == FLOAT32.name else 1
-        return pieces * sum(padded(side * self.tile_k * self.itemsize) for side in (self.tile_m, self.tile_n))
+        return self.pieces * sum(padded(side * self.tile_k * self.itemsize) for side in (self.tile_m, self.tile_n))
 
     @property
     def _barrier_bytes(self) -> int:
@@ -144,11 +154,15 @@ class GemmConfig:
         return self.producer_warps == 4 and self.consumer_warps > 4
 
     @property
+    def _first_registers(self) -> int:
+        """Of every thread, as the block starts."""
+        return min(_REGISTER_FILE // (self.consumer_warps // 4 + 1) // 8 * 8, 255)
+
+    @property
     def registers(self) -> int:
         """Of a consumer thread."""
-        groups = self.consumer_warps // 4
-        even = _REGISTER_FILE // (groups + 1) // 8 * 8
-        return (even + (even - PRODUCER_REGISTERS) // groups) // 8 * 8 if self.hands_over_registers else min(even, 255)
+        gained = (self._first_registers - PRODUCER_REGISTERS) // (self.consumer_warps // 4) // 8 * 8
+        return self._first_registers + gained * self.hands_over_registers
 
     @property
     def sums(self) -> int:
@@ -161,11 +175,14 @@ class GemmConfig:
     def block_columns(self, promoted: bool) -> int:
         """The columns of one `wgmma`. Promoted sums need room for a second copy of them."""
         for columns in self.tile_n, self.tile_n // math.gcd(2, self.tile_n // 16):
+            at_once = columns // 2 + _OTHER_REGISTERS
             needed = self.sums + promoted * columns // 2 + _OTHER_REGISTERS
-            if needed <= self.registers:
+            if needed <= self.registers and at_once <= self._first_registers:
                 return columns
+        needs, has = f"{needed} registers{', with its sums promoted' * promoted}", self.registers
+        if needed <= has:
+            needs, has = f"{at_once} registers from the start", self._first_registers
         raise ValueError(
-            f"GemmConfig: a {self.tile_m} x {self.tile_n} tile on {self.team_warps} warps needs {needed} registers in "
-            f"each thread{', with its sums promoted' * promoted}; beside {self.producer_warps} producer warps, "
-            f"{self.consumer_warps} consumer warps have {self.registers}"
+            f"GemmConfig: a thread of a {self.tile_m} x {self.tile_n} tile on {self.team_warps} warps needs {needs}; "
+            f"beside {self.producer_warps} producer warps, {self.consumer_warps} consumer warps have {has}"
         )

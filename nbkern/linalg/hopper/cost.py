@@ -49,7 +49,7 @@ def candidates(dtype: np.dtype, promoted: bool) -> list[GemmConfig]:
 
 
 def _step(problem: Problem, config: GemmConfig, busy: float) -> float:
-    products, pieces = (6, 3) if problem.dtype == FLOAT32 else (1, 1)
+    pieces, products = config.pieces, config.pieces * (config.pieces + 1) // 2
     depth, pitches = config.tile_k * config.itemsize, (max(each.strides[1:]) for each in (problem.a, problem.b))
     rows, shared = pieces * (config.tile_m + config.tile_n), pieces * config.tile_n * (1 - 1 / config.cluster)
     multiplying = config.tile_m * config.tile_n * products * _MULTIPLY + rows * busy * _CONTENTION

@@ -6,11 +6,11 @@ from typing import Any
 
 from numba import types
 
-from nbkern.dtypes import FLOAT32, FP8
+from nbkern.dtypes import FP8
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg.epilogue import FRAME, Epilogue, frame_of
 from nbkern.linalg.hopper import cost, results
-from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
+from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig, always_promoted
 from nbkern.linalg.hopper.main_loop import warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
 from nbkern.linalg.hopper.order import order_of
@@ -52,7 +52,7 @@ def on_usable(
 ) -> Gemm:
     """For float32, each matrix of an operand is so many bfloat16 `pieces`, whose products are multiplied by `unit`."""
     config = config and replace(config, dtype=problem.dtype)
-    promoted = problem.dtype == FLOAT32 or problem.dtype in FP8 or drifts(problem)
+    promoted = always_promoted(problem.dtype) or drifts(problem)
     chosen, splits = cost.choose(problem, config, promoted, gpu.multiprocessors)
     order = order_of(chosen, problem.sides, splits)
     blocks = chosen.cluster * min(order[0][0], gpu.multiprocessors // chosen.cluster)

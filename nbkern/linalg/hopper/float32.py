@@ -5,7 +5,7 @@ them exact for subnormals too. A value too large for that, or not finite, raises
 tiled kernel computes the product in place of the tensor cores.
 """
 
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -19,10 +19,11 @@ from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.unroll import flatten, folded, recut, repeat
 from nbkern.linalg import tiled
+from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.epilogue import STRIDES
 from nbkern.linalg.hopper import dense
-from nbkern.linalg.hopper.config import GemmConfig
-from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Problem, by_columns, in_packs, transposed, turned
+from nbkern.linalg.hopper.config import PIECES, GemmConfig
+from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, by_columns, in_packs, transposed, turned
 from nbkern.linalg.stand_ins import stand_in
 from nbkern.linalg.strips import strips
 from nbkern.memory.allocation import zeroed
@@ -32,7 +33,7 @@ from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel, Launch
 
 MOST_WORKSPACE = 1 << 30
-_PIECES = {BFLOAT16: 1, FLOAT16: 2}
+_FEWER_PIECES = {BFLOAT16: 1, FLOAT16: 2}
 _RAISED = np.float32(2**16)
 _TOO_LARGE = np.float32(2**44)
 """Below this, no sum of a stage's scaled products overflows."""
@@ -44,7 +45,7 @@ _SHORTEST_HALF = 512
 
 def _pieces_of(lines: Layout) -> tuple[Layout, int]:
     """The first piece of each matrix, and how many there are."""
-    count, one = _PIECES.get(lines.dtype, 3), stand_in(lines, BFLOAT16, by_columns(lines), aligned=True)
+    count, one = _FEWER_PIECES.get(lines.dtype, PIECES), stand_in(lines, BFLOAT16, by_columns(lines), aligned=True)
     return layout(one.shape, (count * one.strides[0], *one.strides[1:]), BFLOAT16, 0), count
 
 
@@ -58,49 +59,32 @@ def _room(lines: Layout) -> int:
     return count * _matrix_bytes(first) * (first.shape[0] if first.strides[0] else 1)
 
 
+def _rooms(problem: Problem) -> tuple[int, int]:
+    return _room(problem.a), _room(transposed(problem.b))
+
+
 def fits(problem: Problem) -> bool:
     """Whether halving the batch, m and n can bring the pieces within the workspace."""
-    _, m, n, k = problem.sides
-    return 8 * (k + 64) * (min(m, 2 * _SHORTEST_HALF) + min(n, 2 * _SHORTEST_HALF)) <= MOST_WORKSPACE
+    for axis, most in enumerate((1, 2 * _SHORTEST_HALF, 2 * _SHORTEST_HALF)):
+        problem, _ = cut(problem, axis, 0, min(problem.c.shape[axis], most))
+    return sum(_rooms(problem)) <= MOST_WORKSPACE
 
 
-def _in_halves(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
+def _in_halves(problem: Problem, planner: Planner) -> Gemm:
     batch, m, n, _ = problem.sides
-    axis = 0 if batch > 1 else 1 if m >= n else 2
+    axis, unit = (0, 1) if batch > 1 else (1 if m >= n else 2, _SHORTEST_HALF)
     length = problem.c.shape[axis]
-    middle = length // 2 if axis == 0 else length // (2 * _SHORTEST_HALF) * _SHORTEST_HALF
-    cut = {place: each for place, each in enumerate(problem.arrays) if each and (axis, place) not in ((1, B), (2, A))}
-
-    def half(start: int, stop: int) -> tuple[Gemm, list[int]]:
-        offsets = [start * cut[place].strides[axis] if place in cut else 0 for place in range(GUARD + 1)]
-        arrays = {
-            place: layout(
-                (*each.shape[:axis], stop - start, *each.shape[axis + 1 :]),
-                each.strides,
-                each.dtype,
-                (each.phase + offsets[place]) % PACK_BYTES,
-            )
-            for place, each in cut.items()
-        }
-        return plan(problem.replacing(arrays), config, gpu), offsets
-
-    halves = half(0, middle), half(middle, length)
-
-    def gemm(*words: int) -> None:
-        for part, offsets in halves:
-            part(*map(sum, zip(words, offsets, strict=True)))
-
-    return gemm
+    return in_cuts(problem, axis, (0, length // (2 * unit) * unit, length), planner)
 
 
 def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
     """For a problem that `fits`."""
+    again = partial(plan, config=config, gpu=gpu)
     if by_columns(problem.c):
-        return turned(problem, lambda other: plan(other, config, gpu))
-    operands = problem.a, transposed(problem.b)
-    a_room, b_room = map(_room, operands)
+        return turned(problem, again)
+    operands, (a_room, b_room) = (problem.a, transposed(problem.b)), _rooms(problem)
     if a_room + b_room > MOST_WORKSPACE:
-        return _in_halves(problem, config, gpu)
+        return _in_halves(problem, again)
     (a, a_count), (b, b_count) = map(_pieces_of, operands)
     split_a, split_b = map(_splitter, operands)
     in_pieces = problem.replacing({A: a, B: transposed(b)})

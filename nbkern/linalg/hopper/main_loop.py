@@ -33,7 +33,7 @@ from nbkern.runtime.kernel import Kernel
 class Multiplier(NamedTuple):
     zeros: Any
     add: Function
-    """`(sums, stage, warpgroup in the team, whether the sums count)` to new sums."""
+    """`(sums, stage, warpgroup in the team, step)` to new sums. At step 0 the old ones do not count."""
     settle: Function
     """Waits for the last sums."""
     lags: bool

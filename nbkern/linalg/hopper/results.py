@@ -90,7 +90,7 @@ def holds_results(config: GemmConfig, epilogue: Epilogue, promoted: bool) -> boo
 def finisher(config: GemmConfig, epilogue: Epilogue, promoted: bool, by_engine: bool) -> Finisher:
     size, width = epilogue.result.itemsize, box_width(config, epilogue.result)
     columns, team_warps, group_rows = width // size, config.team_warps, ROWS * config.slabs
-    corners = [(ROWS * slab, column) for slab in range(config.slabs) for column in range(0, config.tile_n, columns)]
+    corners = config.corners(columns)
     slots = max(each for each in range(1, config.slots + 1) if len(corners) % each == 0)
     boxes = tuple((*corner, i % slots * SLOT_BYTES, i) for i, corner in enumerate(corners))
     places = tuple((8 * (i % 2), 8 * (i // 2)) for i in range(columns // 4))
