@@ -111,6 +111,12 @@ def test_epilogues(terms, keywords):
     product(a, b, config, **{name: noise(shape, "float32", 5) for name, shape in terms.items()}, **keywords)
 
 
+@pytest.mark.parametrize("config", [dataclasses.replace(SMALL, tile_n=80), CONFIGS[1], CONFIGS[3]])
+def test_results_by_columns(config):
+    a, b, bias, residual = normal((72, 24), (24, 91), (72, 1), (72, 91), dtype="bfloat16")
+    product(a, b, config, "fortran", bias=bias, residual=residual if config.stages == 2 else None)
+
+
 def test_out_is_read_in_step():
     a, b, old = normal((70, 16), (16, 40), (70, 40), dtype="float16")
     out, alpha = nk.to_device(old), nk.to_device(np.float32(0.25))

@@ -57,6 +57,18 @@ def test_beta_reads_out_wherever_it_is(layout, on_device, activation):
     check(out, reference.matmul(a, b, beta=2, activation=activation, out=old))
 
 
+@each_backend
+@pytest.mark.parametrize("layouts", ["plain plain", "window offset", "plain fortran"])
+def test_residual(backend, layouts):
+    a, b, bias, values = normal((18, 8), (8, 24), 24, (18, 24), dtype="float16")
+    residual, out = map(Placed, [values] * 2, layouts.split())
+    for added in residual.array, out.array:
+        out.array[...] = values
+        nk.matmul(a, b, alpha=2, bias=bias, residual=added, activation="relu", backend=backend, out=out.array)
+        check(out.array, reference.matmul(a, b, alpha=2, bias=bias, residual=values, activation="relu"))
+    residual.assert_untouched()
+
+
 def test_out_as_operand_and_residual():
     (a,) = normal((6, 6))
     x = nk.to_device(a)

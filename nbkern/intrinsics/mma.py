@@ -1,4 +1,4 @@
-"""A warp's tensor-core product of 16 x 8 and 8 x 8 floats in registers, from compute capability 8.0."""
+"""Small matrices that are spread over a warp's registers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.intrinsics.block import WARP, exchange, this_thread
-from nbkern.intrinsics.define import typed
+from nbkern.intrinsics.define import instruction, typed
 
 OLDEST_MMA = 80
 KEPT_BITS = 0xFFFFE000
@@ -34,9 +34,20 @@ def _twin(sums: Any, a: Any, b: Any) -> Any:
 
 
 mma = typed(_FOUR, (_FOUR, _FOUR, _TWO), _emit, _twin)
-"""`mma(sums, a, b)`. With g and t as `divmod(lane, 4)`, a lane has, in this order:
+"""`mma(sums, a, b)` adds a 16 x 8 by 8 x 8 product, on the tensor cores.
+
+With g and t as `divmod(lane, 4)`, a lane has, in this order:
 
 - of a, (g, t), (g + 8, t), (g, t + 4) and (g + 8, t + 4);
 - of b, (t, g) and (t + 4, g);
 - of the sums, (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 """
+
+
+def _transpose_twin(pair: int) -> int:
+    matrix = np.array(exchange(pair), np.uint32).view(np.uint16).reshape(8, 8)
+    return int(matrix.T.copy().view(np.uint32).flat[this_thread().thread_id % WARP])
+
+
+transpose = instruction("movmatrix.sync.aligned.m8n8.trans.b16 $0, $1;", (types.uint32,), _transpose_twin, types.uint32)
+"""Of an 8 x 8 matrix of 16-bit elements, of which a lane has (g, 2t) and (g, 2t + 1)."""

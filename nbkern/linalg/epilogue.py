@@ -34,7 +34,8 @@ class Term(NamedTuple):
     dtype: np.dtype
     packed: bool
     by_row: bool
-    """Whether its rows may differ."""
+    by_column: bool
+    """Whether its rows may differ, and its columns."""
 
 
 class Epilogue(NamedTuple):
@@ -50,7 +51,12 @@ class Epilogue(NamedTuple):
     def of(cls, problem: Problem, together: int = 1) -> "Epilogue":
         present, alone = ((word, problem.arrays[word]) for word in TERMS if problem.arrays[word]), together == 1
         terms = tuple(
-            Term(word, each.dtype, not alone and in_packs(each, together), alone or each.strides[1] != 0)
+            Term(
+                word,
+                each.dtype,
+                not alone and in_packs(each, together),
+                *(alone or step != 0 for step in each.strides[1:]),
+            )
             for word, each in present
         )
         return cls(problem.summed, problem.c.dtype, problem.activation, terms, together)
@@ -58,7 +64,8 @@ class Epilogue(NamedTuple):
     @property
     def term_bytes(self) -> float:
         """Of registers, for each result, while the terms are on their way."""
-        return sum(max(each.dtype.itemsize, 4 * (not each.packed)) / (2 - each.by_row) for each in self.terms)
+        along = (each for each in self.terms if each.by_column)
+        return sum(max(each.dtype.itemsize, 4 * (not each.packed)) / (2 - each.by_row) for each in along)
 
 
 _read_flag = load(4, 1, True, 0)
@@ -95,10 +102,10 @@ _plus = repeat(device(lambda value, index, terms, factor: value + factor * terms
 
 def _with_term(before: Evaluator, term: Term, epilogue: Epilogue, places: Places) -> Evaluator:
     word, size, packed, which = term.word, term.dtype.itemsize, term.packed, RESULT + term.word - C
-    wanted, together = [(row * term.by_row, column) for row, column in places], epilogue.together
-    distinct = tuple(dict.fromkeys(wanted))
-    indices = tuple(distinct.index(place) * together + i for place in wanted for i in range(together))
-    read, decode = strips(term.dtype, epilogue.summed, together, packed)
+    wanted = [(row * term.by_row, column * term.by_column) for row, column in places]
+    distinct, count = tuple(dict.fromkeys(wanted)), epilogue.together if term.by_column else 1
+    indices = tuple(distinct.index(place) * count + i % count for place in wanted for i in range(epilogue.together))
+    read, decode = strips(term.dtype, epilogue.summed, count, packed)
     (fetch_others, add_others), number, one = before, from_bits(epilogue.summed), epilogue.summed.type(1)
 
     @device

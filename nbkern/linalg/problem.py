@@ -68,10 +68,14 @@ def transposed(stack: Layout) -> Layout:
     return layout(shape, strides, stack.dtype, stack.phase)
 
 
-def turned(problem: Problem, planner: Planner) -> Gemm:
-    """As `c.T = b.T @ a.T`."""
+def transpose_of(problem: Problem) -> Problem:
+    """`c.T = b.T @ a.T`."""
     arrays = (problem.b, problem.a, *problem.arrays[C:])
-    gemm = planner(problem.replacing({place: transposed(each) for place, each in enumerate(arrays) if each}))
+    return problem.replacing({place: transposed(each) for place, each in enumerate(arrays) if each})
+
+
+def turned(problem: Problem, planner: Planner) -> Gemm:
+    gemm = planner(transpose_of(problem))
     return lambda a, b, *rest: gemm(b, a, *rest)
 
 

@@ -10,15 +10,17 @@ from nbkern.runtime.driver import check, cu
 
 
 @lru_cache(maxsize=4096)
-def tensor_map(address: int, described: tuple[Any, ...]) -> Any:
-    """`described` is the rest of a `TensorMap`. Maps are joined with `+`, and go to a kernel by value."""
-    plain = TensorMap(address, *described)
-    if SIMULATED:
-        return (plain,)
+def tensor_maps(address: int, described: tuple[Any, ...], boxes: tuple[tuple[int, int], ...]) -> Any:
+    """The fields of a `TensorMap` for each box. Maps are joined with `+`, and go to a kernel by value."""
+    plain = tuple(TensorMap._make((address, *described, *box)) for box in boxes)
+    return plain if SIMULATED else b"".join(map(_encoded, plain))
+
+
+def _encoded(plain: TensorMap) -> bytes:
     encoded = cu.cuTensorMapEncodeTiled(
         getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * plain.itemsize}"),
         3,
-        address,
+        plain.address,
         [cu.cuuint64_t(each) for each in plain.shape[::-1]],
         [cu.cuuint64_t(each) for each in plain.strides[1::-1]],
         [cu.cuuint32_t(each) for each in (plain.width // plain.itemsize, plain.rows, 1)],

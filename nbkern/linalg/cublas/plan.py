@@ -1,5 +1,6 @@
 """Fits a problem to cuBLAS: copies of the arrays that it cannot use, and a second pass for what it cannot do."""
 
+from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import BFLOAT16, FLOAT32, FP8, HALVES, promote
 from nbkern.elementwise.activations import RELU
 from nbkern.intrinsics.packs import PACK_BYTES
@@ -30,12 +31,20 @@ _SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
 """From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
 
 
+def _adds_residual(problem: Problem) -> bool:
+    """cuBLAS has one place for a matrix to add: `old`'s, with a beta of 1."""
+    residual = problem.residual
+    return bool(
+        residual and not problem.old and residual.dtype == problem.c.dtype and pitch(residual) and pitch(problem.c)
+    )
+
+
 def has_epilogue(problem: Problem) -> bool:
     """Whether cuBLAS can do all of it in the product's kernel."""
     bias, result, fp8 = problem.bias, problem.c.dtype, problem.dtype in FP8
     return (
         problem.activation in (None, "relu")
-        and not problem.residual
+        and (not problem.residual or _adds_residual(problem))
         and (fp8 or (not problem.scaled and result in (problem.dtype, problem.summed)))
         and not (
             bias and (any(bias.strides[:2]) or promote((bias.dtype, result)) != result or (fp8 and result == FLOAT32))
@@ -84,6 +93,11 @@ def plan(problem: Problem, otherwise: Planner) -> Gemm:
 
     if not has_epilogue(problem):
         return then_map(problem, again)
+    if problem.residual:
+        gemm, one = again(problem._replace(old=problem.residual, residual=None)), float_word(problem.summed)(1)
+        return lambda a, b, c, old, bias, residual, alpha, scale, beta, guard: gemm(
+            a, b, c, residual, bias, 0, alpha, scale, one, guard
+        )
     if by_columns(problem.c) and not problem.bias:
         return turned(problem, again)
     return through(problem, _stand_ins(problem), fitted)

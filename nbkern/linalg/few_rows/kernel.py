@@ -94,5 +94,8 @@ def kernel(x: Operand, weights: Operand, share: Share, rows: int, on_mma: bool, 
             finish(total, alpha, words, frame, outer, row, column)
             cell = i32(cell + cuda.blockDim.x)
 
-    fixed, registers = (FRAME, STRIDES, STRIDES, DIVISOR, DIVISOR), _THREE_WARPS if in_pieces and rows > 8 else None
+    fixed, registers = (
+        (FRAME, STRIDES, STRIDES, DIVISOR, DIVISOR),
+        _THREE_WARPS if in_pieces and rows > 8 and weights.dtype != FLOAT32 else None,
+    )
     return Kernel(few_rows, WORDS, fixed, MOST_WARPS * WARP, registers, shared=MOST_WARPS * warp_bytes)

@@ -18,7 +18,6 @@ MOST_ROWS = 16
 _FEWEST = 4
 """Rows of x that plain arithmetic multiplies by float32 weights as fast as they come."""
 
-LINES = 0
 _PACKS = 8
 """Of weights, that a lane has in flight."""
 
@@ -30,7 +29,7 @@ def _share(weights: Layout, rows: int, processors: int) -> Share:
     if rows <= _FEWEST and k >= 2 * WARP * count:  # long runs suit the memory best, but x is read once for each warp
         run = count if in_packs(weights, count) else 1
         return Share(True, WARP, 2, _PACKS // 2 * count // run, run)
-    lines = LINES or (2 if batch * n < 64 * processors and rows <= MOST_ROWS // 2 else 4)
+    lines = 2 if batch * n < 64 * processors and rows <= MOST_ROWS // 2 else 4
     return Share(True, 4, lines, _PACKS // lines, count)
 
 

@@ -23,7 +23,7 @@ from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.epilogue import STRIDES
 from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import PIECES, GemmConfig
-from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, by_columns, in_packs, transposed, turned
+from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, by_columns, in_packs, transposed
 from nbkern.linalg.stand_ins import stand_in
 from nbkern.linalg.strips import strips
 from nbkern.memory.allocation import zeroed
@@ -79,12 +79,9 @@ def _in_halves(problem: Problem, planner: Planner) -> Gemm:
 
 def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
     """For a problem that `fits`."""
-    again = partial(plan, config=config, gpu=gpu)
-    if by_columns(problem.c):
-        return turned(problem, again)
     operands, (a_room, b_room) = (problem.a, transposed(problem.b)), _rooms(problem)
     if a_room + b_room > MOST_WORKSPACE:
-        return _in_halves(problem, again)
+        return _in_halves(problem, partial(plan, config=config, gpu=gpu))
     (a, a_count), (b, b_count) = map(_pieces_of, operands)
     split_a, split_b = map(_splitter, operands)
     in_pieces = problem.replacing({A: a, B: transposed(b)})

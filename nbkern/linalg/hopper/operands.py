@@ -16,9 +16,11 @@ from nbkern.linalg.hopper.config import PIECES, GemmConfig
 from nbkern.linalg.hopper.main_loop import Multiplier
 from nbkern.linalg.hopper.order import BATCH, COLUMN, FIRST_K, ROW
 from nbkern.linalg.problem import A, B
+from nbkern.memory.layout import Layout
 
-BATCH_STEPS = 0
-"""In a kernel's `given`: how far each operand's tensor map moves for one matrix of the batch."""
+OPERANDS_AT = 0
+"""In a kernel's `given`. Each operand has its `run_time` numbers there, and two tensor maps: the second is for the
+last tile along its lines."""
 
 
 class Operand(NamedTuple):
@@ -39,6 +41,25 @@ class Operand(NamedTuple):
     @property
     def room(self) -> int:
         return self.pieces * padded(self.tile.bytes)
+
+    def last_lines(self, lines: int) -> int:
+        """That the last tile loads. The engine is slow to fill rows with zeros, and their sums are not wanted."""
+        return (lines - 1) % self.tile.lines + 1 if self.tile.along_k and self.blocks == 1 else self.tile.lines
+
+    def boxes(self, lines: int) -> tuple[tuple[int, int], ...]:
+        """The width and rows of each tensor map's."""
+        tiles = self.tile, self.tile._replace(lines=self.last_lines(lines))
+        return tuple((each.width, each.box_rows // self.blocks) for each in tiles)
+
+    def run_time(self, matrices: Layout) -> tuple[int, int, int]:
+        """The step through the batch, the last tile's first line, and that tile's bytes in a stage."""
+        lines = matrices.shape[1]
+        last = self.tile._replace(lines=self.last_lines(lines))
+        return (
+            self.pieces * bool(matrices.strides[0]),
+            (lines - 1) // self.tile.lines * self.tile.lines,
+            self.pieces * last.bytes,
+        )
 
 
 def loader(operand: Operand, which: int, offset: int) -> Function:
@@ -64,16 +85,11 @@ def loader(operand: Operand, which: int, offset: int) -> Function:
     def load(stage: Any, barrier: Any, place: Any, step: Any, rank: Any, given: Any, maps: Any) -> None:
         k, own = i32(place[FIRST_K] + step * depth), i32(rank * rows if blocks > 1 else 0)
         x, y = (k, place[side]) if along_k else (place[side], k)
-        announce(barrier, size)
-        copy_all(
-            boxes,
-            stage + own * width,
-            map_at(maps, which),
-            barrier,
-            x,
-            y + own,
-            place[BATCH] * given[BATCH_STEPS][which],
-        )
+        batch_step, last_line, last_size = given[OPERANDS_AT][which]
+        last = place[side] >= last_line
+        announce(barrier, last_size if last else size)
+        source = map_at(maps, 2 * which + last)
+        copy_all(boxes, stage + own * width, source, barrier, x, y + own, place[BATCH] * batch_step)
 
     return load
 
