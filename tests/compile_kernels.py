@@ -65,6 +65,7 @@ def products():
         "residual": partial(
             nk.matmul, big.T, big, bias=x(4096), residual=big, config=nk.GemmConfig(128, 256, cluster=2)
         ),
+        "transposed": partial(nk.linear, x((4616, 4096)), big[:1024], x(1024), activation="gelu"),
         "odd result": partial(nk.linear, big, x((4099, 4096))),
         "parts of K": partial(nk.linear, big[:64], big[:64], out_dtype="float32"),
         "FP8": partial(nk.linear, fp8, fp8),

@@ -117,6 +117,14 @@ def test_results_by_columns(config):
     product(a, b, config, "fortran", bias=bias, residual=residual if config.stages == 2 else None)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("sides", [(777, 11008, 1032), (4616, 1024, 4096), (1576, 3072, 768), (12608, 3072, 768)])
+def test_the_cost_models_choices_for_real_layers(sides):
+    m, n, k = sides
+    x, weight, bias = normal((m, k), (n, k), n, dtype="bfloat16")
+    product(x, weight.T, None, bias=bias, alpha=k**-0.5, activation="silu")
+
+
 def test_out_is_read_in_step():
     a, b, old = normal((70, 16), (16, 40), (70, 40), dtype="float16")
     out, alpha = nk.to_device(old), nk.to_device(np.float32(0.25))

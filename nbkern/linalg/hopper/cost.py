@@ -1,10 +1,12 @@
-"""The config, and the number of parts of K, with which a product should take the least time.
+"""The config, the number of parts of K, and the orientation with which a product should take the least time.
 
-Times are microseconds. The constants are a least-squares fit to an H100's times for every candidate on some 60 shapes.
+Times are microseconds. The constants are a least-squares fit to an H100's times on some 80 shapes.
 """
 
 import contextlib
-from functools import cache
+import math
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,97 +20,114 @@ from nbkern.linalg.hopper.results import holds_results
 from nbkern.linalg.problem import Problem, addressable, by_columns, transpose_of, transposed
 from nbkern.memory.layout import dense_layout
 
-# tile_m, tile_n, consumer warps, cluster, ping-pong
-_SMALL = (64, 64, 4, 1, False), (128, 64, 8, 1, False), (128, 128, 8, 1, False)
-_LARGE = (64, 128, 4, 1, False), (128, 192, 8, 2, False), (128, 256, 8, 1, False), (128, 256, 8, 2, False)
-_UNPROMOTED = (128, 160, 8, 1, False), (128, 192, 8, 1, False), (128, 224, 8, 1, False), (192, 192, 12, 2, False)
-_PING_PONG = (64, 128, 8, 1, True), (128, 128, 8, 1, True), (128, 128, 8, 2, True), (128, 192, 8, 1, True)
+# tile_m, tile_n, consumer warps, cluster
+_SMALL = (64, 64, 4, 1), (128, 64, 8, 1), (128, 128, 8, 1)
+_LARGE = (64, 128, 4, 1), (128, 192, 8, 2), (128, 256, 8, 1), (128, 256, 8, 2)
+_UNPROMOTED = (
+    (128, 160, 8, 1),
+    (128, 176, 8, 1),
+    (128, 192, 8, 1),
+    (256, 144, 8, 1),
+    (192, 192, 12, 1),
+    (192, 192, 12, 2),
+)
+_PING_PONG = (64, 128, 8, 1), (128, 128, 8, 1), (128, 128, 8, 2), (128, 160, 8, 1), (128, 192, 8, 1)
 
 # For each byte of K: of a cell of the tile, and of a row that is loaded. The last is for a GPU that is all busy.
-_MULTIPLY, _LOAD, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.17e-7, 9.2e-6, 19.9e-6, 3.9e-6
-_SHORTEST_STEP, _TILE, _CLUSTER = 0.17, 0.03, 0.03
+_MULTIPLY, _LOAD, _LOAD_IN_WAVES, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.3e-7, 9.2e-6, 11e-6, 21e-6, 1.9e-6
+_SHORTEST_STEP, _TILE, _CLUSTER = 0.17, 0.04, 0.19
 # For a cell of the tile.
-_STORE_BYTE, _ACTIVATION, _TERM, _BY_HAND = 1.7e-5, 4.7e-5, 5.9e-5, 9.8e-5
-_NARROW = 0.3
-_HELD_SHARE, _ALONE = 0.38, 2.25
-"""How much of the stores holding hides, and how much slower a warpgroup finishes beside another's products."""
+_STORE_BYTE, _ACTIVATION, _TERM, _BY_HAND = 1.6e-5, 5.5e-5, 14e-5, 13e-5
+_NARROW, _HELD_SHARE, _ALONE = 0.27, 0.4, 1.95
+"""What narrow boxes add to the stores, how much of those holding hides, and how much slower a warpgroup finishes
+beside another's products."""
 
-_MERGE, _MERGE_RATE, _MEMORY_RATE = 2.7, 1.5e6, 3e6
-_SECTOR_BYTES = 32
+_MERGE, _MERGE_RATE, _MEMORY_RATE = 3, 1.6e6, 2.7e6
+_ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 
 
 @cache
 def candidates(dtype: np.dtype, promoted: bool) -> list[GemmConfig]:
     """Each has as many stages as fit."""
     found, tile_k = [], WIDEST_BOX // (1 if dtype in FP8 else 2)
-    for m, n, warps, *rest in _SMALL + _LARGE * (dtype != FLOAT32) + (_UNPROMOTED + _PING_PONG) * (not promoted):
+    shapes = [(each, False) for each in _SMALL + _LARGE * (dtype != FLOAT32) + _UNPROMOTED * (not promoted)]
+    for (m, n, warps, cluster), turns in shapes + [(each, True) for each in _PING_PONG * (not promoted)]:
         for stages in range(MOST_STAGES, 0, -1):
             with contextlib.suppress(ValueError):
-                found.append(
-                    GemmConfig(m, n, tile_k, stages, 4 if warps > 4 else 1, warps, rest[0], bool(rest[1]), dtype)
-                )
+                found.append(GemmConfig(m, n, tile_k, stages, 4 if warps > 4 else 1, warps, cluster, turns, dtype))
                 break
     return found
 
 
-def _step(problem: Problem, config: GemmConfig, busy: float) -> float:
+class _Work(NamedTuple):
+    """All that the model knows of a problem, but for its result's layout."""
+
+    sides: tuple[int, int, int, int]
+    across_sectors: bool
+    epilogue: Epilogue
+    promoted: bool
+    processors: int
+
+
+def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
     pieces, products = config.pieces, config.pieces * (config.pieces + 1) // 2
-    depth, pitches = config.tile_k * config.itemsize, (max(each.strides[1:]) for each in (problem.a, problem.b))
     rows, shared = pieces * (config.tile_m + config.tile_n), pieces * config.tile_n * (1 - 1 / config.cluster)
+    busy = tiles / waves / work.processors
     multiplying = config.tile_m * config.tile_n * products * _MULTIPLY + rows * busy * _CONTENTION
-    loading = (rows - shared) * (_LOAD_ACROSS_SECTORS if any(each % _SECTOR_BYTES for each in pitches) else _LOAD)
-    return max(depth * multiplying, depth * loading, _SHORTEST_STEP)
+    loading = (rows - shared) * (
+        _LOAD_ACROSS_SECTORS if work.across_sectors else _LOAD_IN_WAVES if waves > 1 else _LOAD
+    )
+    return max(config.tile_k * config.itemsize * max(multiplying, loading), _SHORTEST_STEP)
 
 
-def _finishing(config: GemmConfig, epilogue: Epilogue, way: Exit) -> tuple[float, float]:
-    """A tile's time for storing, and for the rest of the epilogue."""
+@lru_cache(maxsize=1024)
+def _finishing(config: GemmConfig, epilogue: Epilogue, way: Exit, promoted: bool) -> tuple[float, float]:
+    """A tile's epilogue, and the part of it that holding hides. It is endless if it would spill registers."""
     cells, heavy = config.tile_m * config.tile_n, epilogue.activation not in (None, "relu")
+    if max(16 * (epilogue.term_bytes + heavy) - 8, 32 * heavy) > config.spare_registers(promoted):
+        return _ENDLESS, 0
     storing = cells * way.itemsize * _STORE_BYTE * (1 + _NARROW * (WIDEST_BOX / way.box[0] - 1))
-    return storing, cells * (_ACTIVATION * heavy + _TERM * (epilogue.term_bytes > 1) + _BY_HAND * (not way.by_engine))
+    crowding = max(1, config.sums / 128) if config.ping_pong else 1  # fewer registers leave less to overlap
+    rest = cells * (_ACTIVATION * heavy * crowding + _TERM * (epilogue.term_bytes > 1) + _BY_HAND * (not way.by_engine))
+    hidden = _HELD_SHARE * storing * holds_results(config, epilogue, promoted, way)
+    return (storing + rest) * (_ALONE if config.ping_pong else 1), hidden
 
 
-def _time(problem: Problem, config: GemmConfig, splits: int, promoted: bool, processors: int) -> float:
-    batch, m, n, k = problem.sides
-    problem = problem.bare(dense_layout((batch * splits, m, n + -n % 4), FLOAT32)) if splits > 1 else problem
-    epilogue, way = Epilogue.of(problem, 2), Exit.of(config, problem.c)
-    down, across = tile_counts(config, m, n)
-    tiles = batch * splits * down * config.cluster * across
-    waves, steps = -(-tiles // processors), -(-k // (config.tile_k * splits))
-    main = steps * _step(problem, config, tiles / waves / processors) + _TILE + _CLUSTER * (config.cluster > 1)
-    storing, rest = _finishing(config, epilogue, way)
-    if config.ping_pong:
-        finishing = (storing + rest) * _ALONE
-        each = max(main, (main + finishing) / 2)
-    else:
-        finishing = storing + rest
-        each = main + finishing - _HELD_SHARE * storing * holds_results(config, epilogue, promoted, way)
-    moving = (batch * (m + n) * k * config.itemsize + problem.c.nbytes) / _MEMORY_RATE
+def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
+    (batch, m, n, k), epilogue = work.sides, work.epilogue
+    if splits > 1:
+        epilogue, way = Epilogue(FLOAT32, FLOAT32, None, (), epilogue.together), Exit.of(config, _PARTS)
+    tiles = batch * splits * config.cluster * math.prod(tile_counts(config, m, n))
+    waves, steps = -(-tiles // work.processors), -(-k // (config.tile_k * splits))
+    main = steps * _step(work, config, tiles, waves) + _TILE + _CLUSTER * (config.cluster > 1)
+    finishing, hidden = _finishing(config, epilogue, way, work.promoted)
+    each = max(main, (main + finishing) / 2) if config.ping_pong else main + finishing - hidden
+    written = batch * splits * m * n * way.itemsize
+    moving = (batch * (m + n) * k * config.itemsize + written) / _MEMORY_RATE
     overlapped = (((waves - 1) * each + main + finishing) ** 6 + moving**6) ** (1 / 6)  # nearly the greater
-    return overlapped + (_MERGE + problem.c.nbytes / _MERGE_RATE) * (splits > 1)
+    return overlapped + (_MERGE + written / _MERGE_RATE) * (splits > 1)
 
 
-def _suits(problem: Problem, config: GemmConfig, promoted: bool) -> bool:
-    """Not if it would spill registers, or load `b` in narrow boxes."""
-    epilogue = Epilogue.of(problem, 2)
-    needed = 16 * (epilogue.term_bytes + (epilogue.activation is not None)) - 8
-    wide = config.tile_n % 64 == 0 or addressable(transposed(problem.b))
-    return config.tile_m == config.tile_n == 64 or (wide and needed <= config.spare_registers(promoted))
+def _work(problem: Problem, promoted: bool, processors: int) -> _Work:
+    across_sectors = any(max(each.strides[1:]) % _SECTOR_BYTES for each in (problem.a, problem.b))
+    return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors)
 
 
 def choose(problem: Problem, given: GemmConfig | None, promoted: bool, processors: int) -> tuple[GemmConfig, int, bool]:
-    """The last says whether to compute the transpose, whose tiles, like a config's, come in finer steps along n."""
+    """The last says whether to compute the transpose, which may fit better: `tile_n` comes in finer steps."""
     options = []
     for turn, frame in (False, problem), (True, transpose_of(problem)):
-        batch, m, n, k = frame.sides
+        work, (batch, m, n, k) = _work(frame, promoted, processors), frame.sides
+        c_by_columns, b_along_k = by_columns(frame.c), addressable(transposed(frame.b))
         for config in [given] if given else candidates(frame.dtype, promoted):
-            if (by_columns(frame.c) and not Exit.of(config, frame.c).turned) or not (
-                given or _suits(frame, config, promoted)
-            ):
+            way, in_narrow_boxes = Exit.of(config, frame.c), config.tile_n % 64 and not b_along_k
+            if (c_by_columns and not way.turned) or (in_narrow_boxes and not given):
                 continue
-            down, across = tile_counts(config, m, n)
-            most = min(processors // (batch * down * config.cluster * across), k // (2 * config.tile_k))
-            for splits in [1] if by_columns(frame.c) else sorted({1, most // 2, most} - {0}):
-                options.append((_time(frame, config, splits, promoted, processors), (config, splits, turn)))
+            most = min(
+                processors // (batch * config.cluster * math.prod(tile_counts(config, m, n))), k // (2 * config.tile_k)
+            )
+            for splits in [1] if c_by_columns else sorted({1, most // 2, most} - {0}):
+                options.append((_time(work, config, way, splits), (config, splits, turn)))
         if given and options:
             break
     return min(options, key=lambda option: option[0])[1]

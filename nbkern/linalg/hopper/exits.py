@@ -1,6 +1,7 @@
 """How a warp's 16 rows of results reach memory: a box at a time, through a slot in shared memory."""
 
 import math
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from numba import cuda
@@ -29,6 +30,7 @@ RESULT_MAP = 4
 _swizzled = device(swizzled)
 
 
+@lru_cache(maxsize=4)  # the cost model asks for each config
 def _whole_packs(c: Layout) -> bool:
     return addressable(c) and in_packs(c, PACK_BYTES // c.dtype.itemsize)
 
