@@ -141,6 +141,14 @@ def test_masks_over_two_batch_axes_are_not_spread_out(monkeypatch, bytes_for_a_l
     assert sizes == ([] if bytes_for_a_launch == 1 else [3 * mask.nbytes])
 
 
+def test_the_short_batch_axis_is_cut(monkeypatch):
+    monkeypatch.setattr(stacks, "_BYTES_FOR_A_LAUNCH", 1000)
+    monkeypatch.setattr(stand_ins, "allocate", None)
+    Recipe.gemm.cache_clear()
+    a, b = normal((7, 1, 1, 8), (1, 2, 8, 9))
+    check(nk.matmul(a, b), reference.matmul(a, b))
+
+
 def test_an_empty_sum_leaves_the_other_terms():
     got = nk.matmul(np.ones((2, 0), "f4"), np.ones((0, 3), "f4"), bias=np.float32([1, -2, 3]), activation="relu")
     np.testing.assert_array_equal(got, np.float32([[1, 0, 3]] * 2), strict=True)

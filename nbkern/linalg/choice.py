@@ -54,7 +54,7 @@ def _best(problem: Problem, gpu: Device) -> Gemm:
 
 
 def _beats_cublas(problem: Problem, gpu: Device) -> bool:
-    few, (_, m, n, k), narrow = few_rows.takes(problem), problem.sides, problem.dtype.itemsize < 4
+    few, narrow = few_rows.takes(problem), problem.dtype.itemsize < 4
     if few and problem.a.dtype != problem.b.dtype:
         return True
     if not (gpu.assumed == HOPPER if few else _suits_hopper(problem, gpu)):
@@ -62,7 +62,7 @@ def _beats_cublas(problem: Problem, gpu: Device) -> bool:
     if (few or narrow) and (not cublas.has_epilogue(problem) or (narrow and dense.drifts(problem))):
         return True
     if few:
-        return k >= _SHORTEST_STREAM and (not narrow or runs_along_k(transposed(problem.b) if m <= n else problem.a))
+        return problem.sides[3] >= _SHORTEST_STREAM and (not narrow or runs_along_k(few_rows.weights_of(problem)))
     if not narrow:
         return _splitting_pays(problem) and not problem.tf32
     aligned = all(addressable(each) or addressable(transposed(each)) for each in (problem.a, problem.b, problem.c))

@@ -3,14 +3,16 @@
 import math
 from functools import partial
 
-from nbkern.linalg.cuts import in_cuts
+from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.problem import B, Gemm, Planner, Problem, by_columns
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.layout import Layout, broadcast_strides, layout
 from nbkern.memory.views import reshaped_strides
 
 _BYTES_FOR_A_LAUNCH = 8 << 20
-"""Copying as much takes longer than a product for each place along the outermost axis adds."""
+"""Copying as much takes longer than one more launch adds."""
+
+_LARGEST_COPY = 1 << 30
 
 
 def _merged(stack: Layout, axes: int) -> Layout | None:
@@ -39,18 +41,28 @@ def _single(matrix: Layout) -> Layout:
     return layout((1, *matrix.shape[-2:]), (0, *matrix.strides[-2:]), matrix.dtype, matrix.phase)
 
 
+def _batches(problem: Problem) -> dict[int, Layout | None]:
+    return {place: _merged(each, len(each.shape) - 2) for place, each in enumerate(problem.arrays) if each}
+
+
+def _best_cut(problem: Problem) -> int:
+    """The shortest batch axis without which the others merge, or else the shortest."""
+    lengths = {axis: length for axis, length in enumerate(problem.c.shape[:-2]) if length > 1}
+    return min(lengths, key=lambda axis: (not all(_batches(cut(problem, axis, 0, 1)[0]).values()), lengths[axis]))
+
+
 def as_batch(problem: Problem, planner: Planner) -> Gemm:
     """For a problem whose arrays all have the same batch axes. One `b` for a whole batch makes one tall product."""
-    present = {place: each for place, each in enumerate(problem.arrays) if each}
-    batches = {place: _merged(each, len(each.shape) - 2) for place, each in present.items()}
-    copied = {place: each for place, each in present.items() if not batches[place]}
+    batches = _batches(problem)
+    copied = {place: problem.arrays[place] for place, each in batches.items() if not each}
     if copied:
         stand_ins, again = (
             {place: _evenly_spaced(each) for place, each in copied.items()},
             partial(as_batch, planner=planner),
         )
-        axis, length = next(each for each in enumerate(problem.c.shape) if each[1] > 1)
-        if sum(each.high for each in stand_ins.values()) >= length * _BYTES_FOR_A_LAUNCH:
+        size, axis = sum(each.high for each in stand_ins.values()), _best_cut(problem)
+        length = problem.c.shape[axis]
+        if size >= min(length * _BYTES_FOR_A_LAUNCH, _LARGEST_COPY):
             return in_cuts(problem, axis, range(length + 1), again)
         return through(problem, stand_ins, again)
     problem = problem.replacing(batches)

@@ -80,10 +80,8 @@ class Kernel:
 
     def cubin(self, ptx: str, architecture: int) -> tuple[bytes, str]:
         """The machine code, and the assembler's report."""
-        first = self.registers or _MOST_REGISTERS
-        for registers in range(
-            first, min(_MOST_REGISTERS if first <= _MOST_REGISTERS else 256, 65536 // self.threads), 8
-        ):
+        limits = (self.registers, *range(self.registers + 8, _MOST_REGISTERS, 8)) if self.registers else ()
+        for registers in (each for each in limits if each < 65536 // self.threads):
             cubin, report = compiler.to_cubin(re.sub(r"\.maxntid.*", f".maxnreg {registers}", ptx), architecture)
             if not compiler.spills(report):
                 return cubin, report

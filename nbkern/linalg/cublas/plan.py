@@ -91,6 +91,8 @@ def plan(problem: Problem, otherwise: Planner) -> Gemm:
             return _then_relu(again(usable._replace(activation=None)), usable.c)
         return again(usable._replace(dtype=BFLOAT16)) if usable.dtype in FP8 else otherwise(usable)
 
+    if by_columns(problem.c) and not problem.bias:
+        return turned(problem, again)
     if not has_epilogue(problem):
         return then_map(problem, again)
     if problem.residual:
@@ -98,8 +100,6 @@ def plan(problem: Problem, otherwise: Planner) -> Gemm:
         return lambda a, b, c, old, bias, residual, alpha, scale, beta, guard: gemm(
             a, b, c, residual, bias, 0, alpha, scale, one, guard
         )
-    if by_columns(problem.c) and not problem.bias:
-        return turned(problem, again)
     return through(problem, _stand_ins(problem), fitted)
 
 

@@ -38,11 +38,16 @@ def takes(problem: Problem) -> bool:
     return known and problem.summed == FLOAT32 and min(problem.sides[1:3]) <= MOST_ROWS
 
 
+def weights_of(problem: Problem) -> Layout:
+    """The operand with more lines, as (batch, lines, k)."""
+    return max(transposed(problem.b), problem.a, key=lambda each: each.shape[1])
+
+
 def plan(problem: Problem, gpu: Device) -> Gemm:
     batch, m, n, k = problem.sides
     if n < m:
         return turned(problem, lambda other: plan(other, gpu))
-    x, weights = problem.a, transposed(problem.b)
+    x, weights = problem.a, weights_of(problem)
     on_mma = m > _FEWEST // (4 // weights.dtype.itemsize) and (SIMULATED or gpu.assumed >= OLDEST_MMA)
     rows = max(1 << (m - 1).bit_length(), 8 * on_mma)
     share = _share(weights, rows, gpu.multiprocessors)

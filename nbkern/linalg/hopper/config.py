@@ -179,7 +179,10 @@ class GemmConfig:
             needed = self.sums + promoted * columns // 2 + _OTHER_REGISTERS
             if needed <= self.registers and at_once <= self._first_registers:
                 return columns
-        needs, has = f"{needed} registers{', with its sums promoted' * promoted}", self.registers
+        needs, has = (
+            f"{needed} registers{', as FP8, float32 and a long K are summed in two steps' * promoted}",
+            self.registers,
+        )
         if needed <= has:
             needs, has = f"{at_once} registers from the start", self._first_registers
         raise ValueError(

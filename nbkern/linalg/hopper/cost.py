@@ -34,13 +34,13 @@ _UNPROMOTED = (
 _PING_PONG = (64, 128, 8, 1), (128, 128, 8, 1), (128, 128, 8, 2), (128, 160, 8, 1), (128, 192, 8, 1)
 
 # For each byte of K: of a cell of the tile, and of a row that is loaded. The last is for a GPU that is all busy.
-_MULTIPLY, _LOAD, _LOAD_IN_WAVES, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.3e-7, 9.2e-6, 11e-6, 21e-6, 1.9e-6
-_SHORTEST_STEP, _TILE, _CLUSTER = 0.17, 0.04, 0.19
+_MULTIPLY, _LOAD, _LOAD_IN_WAVES, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.29e-7, 9.1e-6, 11e-6, 20e-6, 2e-6
+_SHORTEST_STEP, _TILE, _CLUSTER = 0.17, 0.04, 0.22
 # For a cell of the tile.
-_STORE_BYTE, _ACTIVATION, _TERM, _BY_HAND = 1.6e-5, 5.5e-5, 14e-5, 13e-5
-_NARROW, _HELD_SHARE, _ALONE = 0.27, 0.4, 1.95
+_STORE_BYTE, _ACTIVATION, _TERM, _BY_HAND = 1.6e-5, 6.5e-5, 7.2e-5, 5.1e-5
+_NARROW, _HELD_SHARE, _ALONE, _BESIDE = 0.28, 0.43, 1.4, 2.5
 """What narrow boxes add to the stores, how much of those holding hides, and how much slower a warpgroup finishes
-beside another's products."""
+without a partner, and beside another's products."""
 
 _MERGE, _MERGE_RATE, _MEMORY_RATE = 3, 1.6e6, 2.7e6
 _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
@@ -84,13 +84,15 @@ def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
 def _finishing(config: GemmConfig, epilogue: Epilogue, way: Exit, promoted: bool) -> tuple[float, float]:
     """A tile's epilogue, and the part of it that holding hides. It is endless if it would spill registers."""
     cells, heavy = config.tile_m * config.tile_n, epilogue.activation not in (None, "relu")
-    if max(16 * (epilogue.term_bytes + heavy) - 8, 32 * heavy) > config.spare_registers(promoted):
-        return _ENDLESS, 0
+    spilled = max(16 * (epilogue.term_bytes + heavy) - 8, 32 * heavy) - config.spare_registers(promoted)
+    if spilled > 0:
+        return _ENDLESS * spilled, 0
     storing = cells * way.itemsize * _STORE_BYTE * (1 + _NARROW * (WIDEST_BOX / way.box[0] - 1))
+    loads = sum(2 - each.packed for each in epilogue.terms if each.by_row and each.by_column)
     crowding = max(1, config.sums / 128) if config.ping_pong else 1  # fewer registers leave less to overlap
-    rest = cells * (_ACTIVATION * heavy * crowding + _TERM * (epilogue.term_bytes > 1) + _BY_HAND * (not way.by_engine))
+    rest = cells * (_ACTIVATION * heavy * crowding + _TERM * loads + _BY_HAND * (not way.by_engine))
     hidden = _HELD_SHARE * storing * holds_results(config, epilogue, promoted, way)
-    return (storing + rest) * (_ALONE if config.ping_pong else 1), hidden
+    return storing + rest, hidden
 
 
 def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
@@ -101,10 +103,12 @@ def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
     waves, steps = -(-tiles // work.processors), -(-k // (config.tile_k * splits))
     main = steps * _step(work, config, tiles, waves) + _TILE + _CLUSTER * (config.cluster > 1)
     finishing, hidden = _finishing(config, epilogue, way, work.promoted)
-    each = max(main, (main + finishing) / 2) if config.ping_pong else main + finishing - hidden
+    each = max(main, (main + _BESIDE * finishing) / 2) if config.ping_pong else main + finishing - hidden
     written = batch * splits * m * n * way.itemsize
     moving = (batch * (m + n) * k * config.itemsize + written) / _MEMORY_RATE
-    overlapped = (((waves - 1) * each + main + finishing) ** 6 + moving**6) ** (1 / 6)  # nearly the greater
+    overlapped = (((waves - 1) * each + main + finishing * (_ALONE if config.ping_pong else 1)) ** 6 + moving**6) ** (
+        1 / 6
+    )  # nearly the greater
     return overlapped + (_MERGE + written / _MERGE_RATE) * (splits > 1)
 
 
