@@ -41,7 +41,7 @@ class TensorMap(NamedTuple):
             return np.empty((0, 0), np.uint8)
         start, pitch = self.address + z * self.strides[0] + y * self.strides[1] + x * self.itemsize, self.strides[1]
         memory = (ctypes.c_uint8 * ((rows - 1) * pitch + width)).from_address(start)
-        return np.ndarray((rows, width), np.uint8, memory, 0, (pitch, 1))
+        return np.ndarray((rows, width), np.uint8, memoryview(memory), 0, (pitch, 1))
 
     def places(self, shared: int) -> np.ndarray:
         if shared % (8 * self.width):

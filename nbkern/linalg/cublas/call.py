@@ -20,6 +20,7 @@ from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, dense_layout
 from nbkern.memory.transfer import download
 from nbkern.runtime.context import aside, local
+from nbkern.runtime.streams import beside_captures
 
 _WORKSPACE_BYTES = 32 << 20
 
@@ -104,7 +105,11 @@ def _plan(problem: Problem) -> Gemm | None:
                 operation.set(_BIAS_POINTER, c_void_p(bias))
             if scale:
                 operation.set(_SCALE_POINTER, c_void_p(scale))
-            status = matmul(*arguments)
+            if ours.recording:
+                with beside_captures():  # cuBLAS may load or allocate at a kernel's first use
+                    status = matmul(*arguments)
+            else:
+                status = matmul(*arguments)
         if status:
             api.check(status)
 
@@ -113,13 +118,14 @@ def _plan(problem: Problem) -> Gemm | None:
 
 def _keeps_nan(problem: Problem, gemm: Gemm) -> bool:
     """The ReLU of some cuBLAS kernels turns NaN into 0, and nothing documents which. So the chosen one is tried."""
-    result = dense_layout((), problem.c.dtype)
+    result, old = dense_layout((), problem.c.dtype), problem.old
     try:
-        operands = Allocation(max(problem.a.high, problem.b.high, problem.c.shape[2] * 8))
-        c = Allocation(max(problem.c.high, (problem.old or problem.c).high))
+        operands = Allocation(max(problem.a.high, problem.b.high, problem.c.shape[2] * 8, old.high if old else 0))
+        c = Allocation(problem.c.high)
     except OutOfMemoryError:
         return False
     anything, nan = operands.address, float_word(problem.summed)(math.nan)
-    gemm(anything, anything, c.address, 0, anything * bool(problem.bias), 0, nan, anything * problem.scaled, 0, 0)
+    old_at, bias, scale = (anything * bool(each) for each in (old, problem.bias, problem.scaled))
+    gemm(anything, anything, c.address, old_at, bias, 0, nan, scale, 0, 0)
     first = download(Array(c.address, result, c))
     return bool(first != first)

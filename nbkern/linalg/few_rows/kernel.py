@@ -21,8 +21,8 @@ from nbkern.linalg.strips import line_starts, strips
 from nbkern.runtime.kernel import Kernel
 
 MOST_WARPS = 8
-_THREE_WARPS = 168
-"""The registers with which a scheduler holds so many."""
+_REGISTERS = {8: 128, 16: 168}
+"""For float32 pieces, by the rows: the most with which a scheduler holds four warps, and three."""
 
 _ZERO, _LARGEST = np.float32(0), np.finfo(FLOAT32).max
 
@@ -96,6 +96,6 @@ def kernel(x: Operand, weights: Operand, share: Share, rows: int, on_mma: bool, 
 
     fixed, registers = (
         (FRAME, STRIDES, STRIDES, DIVISOR, DIVISOR),
-        _THREE_WARPS if in_pieces and rows > 8 and weights.dtype != FLOAT32 else None,
+        _REGISTERS[rows] if in_pieces else None,
     )
     return Kernel(few_rows, WORDS, fixed, MOST_WARPS * WARP, registers, shared=MOST_WARPS * warp_bytes)

@@ -16,6 +16,8 @@ from nbkern.linalg.few_rows.share import Share
 
 _ZERO, _RAISED, _LOWERED = np.array([0, 2**10, 2**-10], FLOAT32)
 _bits, _number = to_bits(FLOAT32), from_bits(FLOAT32)
+# `mma` takes neighbouring registers. Given values as they were loaded, the assembler would move them for each use.
+_placed = repeat(device(lambda x: x + _ZERO))
 _rest = repeat(device(lambda x: (x - _number(_bits(x) & KEPT_BITS)) * _RAISED))
 
 
@@ -43,7 +45,7 @@ def by_arithmetic(share: Share, rows: int) -> Method:
 
 def _pieces(dtype: np.dtype) -> Function:
     """float32 is three operands of `mma`. The later ones are scaled up, so that they are exact for subnormals too."""
-    return device((lambda x: (x, _rest(x), _rest(_rest(x)))) if dtype == FLOAT32 else lambda x: (x,))
+    return device((lambda x: (_placed(x), _rest(x), _rest(_rest(x)))) if dtype == FLOAT32 else lambda x: (x,))
 
 
 def by_mma(share: Share, rows: int, x_type: np.dtype, weight_type: np.dtype) -> Method:
