@@ -61,7 +61,7 @@ def test_a_call_checks_it_again(error, message, dtype, keywords):
     if (
         "GemmConfig" in repr(keywords)
         and not SIMULATED
-        and current().device.assumed != 90
+        and not current().device.has_wgmma
         and "backend" not in keywords
     ):
         error, message = ValueError, "config is for compute capability 9.0"

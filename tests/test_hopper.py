@@ -20,7 +20,7 @@ SMALL = GemmConfig(64, 32, 32, stages=2, producer_warps=1, consumer_warps=4)
 
 @pytest.fixture(autouse=True)
 def needs_hopper():
-    if not SIMULATED and current().device.assumed != 90:
+    if not SIMULATED and not current().device.has_wgmma:
         pytest.skip("needs compute capability 9.0")
 
 

@@ -59,6 +59,7 @@ def library(request, stall):
 
 @pytest.fixture
 def torch():
+    gc.collect()  # another library's garbage may free memory as it is collected, which ruins a capture
     return pytest.importorskip("torch")
 
 

@@ -24,13 +24,10 @@ def _call(typingctx: Any, function: Function, arguments: tuple[Any, ...]) -> tup
 
 
 def _mapping(functions: tuple[Function, ...] | Function, zipped: int) -> Function:
-    def spread(count: int) -> tuple[Function, ...]:
-        return functions if isinstance(functions, tuple) else (functions,) * count
-
     def resolve(typingctx: Any, *given: Any) -> tuple[Any, Emit]:
         wanted = [
             (function, (*(each[i] for each in given[:zipped]), *given[zipped:]))
-            for i, function in enumerate(spread(len(given[0])))
+            for i, function in enumerate(functions if isinstance(functions, tuple) else (functions,) * len(given[0]))
         ]
         calls = {each: _call(typingctx, *each) for each in dict.fromkeys(wanted)}
         result = types.BaseTuple.from_types([calls[each][0] for each in wanted])

@@ -4,7 +4,6 @@ import math
 
 from nbkern.dtypes import FLOAT32, FLOAT64, FP8
 from nbkern.errors import CudaError
-from nbkern.intrinsics.architecture import HOPPER
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.linalg import tiled
 from nbkern.linalg.cublas import plan as cublas
@@ -32,7 +31,7 @@ def _obstacle(problem: Problem) -> str:
 
 
 def _suits_hopper(problem: Problem, gpu: Device) -> bool:
-    return gpu.assumed == HOPPER and problem.dtype != FLOAT64 and not _obstacle(problem)
+    return gpu.has_wgmma and problem.dtype != FLOAT64 and not _obstacle(problem)
 
 
 def _on_hopper(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
@@ -57,7 +56,7 @@ def _beats_cublas(problem: Problem, gpu: Device) -> bool:
     few, narrow = few_rows.takes(problem), problem.dtype.itemsize < 4
     if few and problem.a.dtype != problem.b.dtype:
         return True
-    if not (gpu.assumed == HOPPER if few else _suits_hopper(problem, gpu)):
+    if not (gpu.has_wgmma if few else _suits_hopper(problem, gpu)):
         return False
     if (few or narrow) and (not cublas.has_epilogue(problem) or (narrow and dense.drifts(problem))):
         return True

@@ -10,13 +10,6 @@ from nbkern.memory.array import Array, allocate
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
 
-_ABSENT: Any = ((None, None, 0),) * 2
-
-
-def _side(call: Call, name: str, x: Any) -> Any:
-    """An optional input, its layout and its address."""
-    return _ABSENT[0] if x is None else (x := call.input(name, x), x.layout, x.address)
-
 
 def _product(
     operation: str, a: Any, b: Any, bias: Any, residual: Any, alpha: Any, beta: Any, out: Any, options: tuple[Any, ...]
@@ -42,13 +35,11 @@ def _dispatch(
     operation: str, a: Any, b: Any, bias: Any, residual: Any, alpha: Any, beta: Any, out: Any, options: tuple[Any, ...]
 ) -> Any:
     call, names = Call(operation), NAMES[operation]
-    a, b, sides = call.input(names[0], a), call.input(names[1], b), _ABSENT
-    if bias is not None or residual is not None:
-        sides = _side(call, "bias", bias), _side(call, "residual", residual)
-    (bias, bias_layout, bias_at), (residual, residual_layout, residual_at) = sides
+    a, b = call.input(names[0], a), call.input(names[1], b)
+    terms = [None if x is None else call.input(name, x) for name, x in (("bias", bias), ("residual", residual))]
+    (bias, residual), layouts = terms, [None if x is None else x.layout for x in terms]
     alpha, beta = call.factor("alpha", alpha), call.number("beta", beta)
-    scaled = type(alpha) is Array
-    how = recipe(operation, call.stream.device, a.layout, b.layout, bias_layout, residual_layout, scaled, options)
+    how = recipe(operation, call.stream.device, a.layout, b.layout, *layouts, type(alpha) is Array, options)
     if out is not None:
         target = call.required_target(out, "out")
         call.require(target, how.fresh.shape, how.fresh.dtype)
@@ -58,18 +49,9 @@ def _dispatch(
         raise ValueError(f"{operation}: beta is {beta}, and there is no out to scale; without out it takes 0")
     else:
         result = call.result(None, None, how.fresh)
-    gemm, factor, at = how.gemm(result.layout, bool(beta)), Factor(alpha, how.summed), result.address
-    gemm(
-        a.address,
-        b.address,
-        at,
-        at if beta else 0,
-        bias_at,
-        residual_at,
-        *factor.words,
-        how.word(beta) if beta else 0,
-        0,
-    )
+    old, factor = result if beta else None, Factor(alpha, how.summed)
+    addresses = [0 if x is None else x.address for x in (a, b, result, old, bias, residual)]
+    how.gemm(result.layout, bool(beta))(*addresses, *factor.words, how.word(beta) if beta else 0, 0)
     return call.finish()[0]
 
 

@@ -55,10 +55,6 @@ class Problem(NamedTuple):
     def replacing(self, arrays: dict[int, Any]) -> "Problem":
         return self._replace(**{self._fields[place]: each for place, each in arrays.items()})
 
-    def bare(self, c: Layout) -> "Problem":
-        """The product alone."""
-        return Problem(self.a, self.b, c, None, None, None, self.dtype, tf32=self.tf32)
-
 
 Planner = Callable[[Problem], Gemm]
 

@@ -10,7 +10,7 @@ from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, FP8, as_dtype, computed_as, promote
 from nbkern.elementwise.activations import check_activation, scalar_function
 from nbkern.elementwise.formulas import refuse_fp8
-from nbkern.intrinsics.architecture import HOPPER, OLDEST_FP8
+from nbkern.intrinsics.architecture import OLDEST_FP8
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.linalg.choice import BACKENDS, choose
 from nbkern.linalg.hopper.config import GemmConfig
@@ -44,7 +44,7 @@ def _check_options(operation: str, options: _Options, gpu: Device) -> None:
         raise TypeError(f"{operation}: config is {config!r}; it takes a GemmConfig or None")
     if backend not in ("auto", "nbkern"):
         raise ValueError(f"{operation}: backend is {backend!r}; with a config it takes 'auto' or 'nbkern'")
-    if gpu.assumed != HOPPER and not SIMULATED:
+    if not gpu.has_wgmma and not SIMULATED:
         raise ValueError(f"{operation}: config is for compute capability 9.0, and this GPU has {gpu.assumed / 10}")
 
 

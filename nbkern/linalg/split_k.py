@@ -5,13 +5,12 @@ from typing import Any
 
 from numba import cuda, types
 
-from nbkern.dispatch.scalars import float_word
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.numbers import total
 from nbkern.linalg.epilogue import FRAME, Epilogue, alpha_reader, called_off, finisher, frame_of
-from nbkern.linalg.problem import GUARD, WORDS, A, B, Gemm, Planner, Problem
+from nbkern.linalg.problem import WORDS, A, B, Gemm, Planner, Problem
+from nbkern.linalg.stand_ins import into_workspace
 from nbkern.linalg.strips import strips
-from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import dense_layout, layout
 from nbkern.runtime.kernel import Kernel
 
@@ -26,14 +25,13 @@ def in_parts(problem: Problem, splits: int, planner: Planner) -> Gemm:
     batch, m, n, _ = problem.sides
     room = dense_layout((batch * splits, m, n + -n % 4), problem.summed)
     parts = layout((batch * splits, m, n), room.strides, room.dtype, 0)
-    multiply, one, size = planner(problem.bare(parts)), float_word(problem.summed)(1), batch * m * n
+    multiply, size = into_workspace(problem, parts, planner), batch * m * n
     merge = _kernel(Epilogue.of(problem)).configure(
         -(-size // _THREADS), _THREADS, frame_of(problem), parts.strides[:2], divisor(n), divisor(m), size, splits
     )
 
     def gemm(*words: int) -> None:
-        workspace = Allocation(room.nbytes)
-        multiply(words[A], words[B], workspace.address, 0, 0, 0, one, 0, 0, words[GUARD])
+        workspace = multiply(words)
         merge(workspace.address, *words[B:])
 
     return gemm

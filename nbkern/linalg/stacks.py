@@ -29,12 +29,8 @@ def _merged(stack: Layout, axes: int) -> Layout | None:
 def _evenly_spaced(stack: Layout) -> Layout:
     """A stand-in with every matrix of the batch. Rows or columns that are broadcast stay so."""
     sides = tuple(length if step else 1 for length, step in zip(stack.shape[-2:], stack.strides[-2:], strict=True))
-    return layout(
-        stack.shape,
-        broadcast_strides(stand_in(stack, stack.dtype, by_columns(stack), sides), stack.shape),
-        stack.dtype,
-        0,
-    )
+    spaced = stand_in(stack, stack.dtype, by_columns(stack), sides)
+    return layout(stack.shape, broadcast_strides(spaced, stack.shape), stack.dtype, 0)
 
 
 def _single(matrix: Layout) -> Layout:
@@ -56,10 +52,8 @@ def as_batch(problem: Problem, planner: Planner) -> Gemm:
     batches = _batches(problem)
     copied = {place: problem.arrays[place] for place, each in batches.items() if not each}
     if copied:
-        stand_ins, again = (
-            {place: _evenly_spaced(each) for place, each in copied.items()},
-            partial(as_batch, planner=planner),
-        )
+        stand_ins = {place: _evenly_spaced(each) for place, each in copied.items()}
+        again = partial(as_batch, planner=planner)
         size, axis = sum(each.high for each in stand_ins.values()), _best_cut(problem)
         length = problem.c.shape[axis]
         if size >= min(length * _BYTES_FOR_A_LAUNCH, _LARGEST_COPY):

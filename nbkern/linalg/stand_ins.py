@@ -1,12 +1,16 @@
-"""Copies of the arrays that a backend cannot use where they are."""
+"""Copies of the arrays that a backend cannot use where they are, and room for a product that is not yet finished."""
+
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from nbkern.dispatch.scalars import float_word
 from nbkern.elementwise.cast import caster
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.linalg.problem import C, Gemm, Planner, Problem, transposed
+from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, transposed
 from nbkern.memory.allocation import zeroed
 from nbkern.memory.array import allocate
+from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
 from nbkern.runtime.kernel import Launch
 
@@ -60,3 +64,16 @@ def through(problem: Problem, stand_ins: dict[int, Layout], planner: Planner) ->
             copy_back(words[C], given[C])
 
     return staged
+
+
+def into_workspace(problem: Problem, room: Layout, planner: Planner) -> Callable[[Sequence[int]], Allocation]:
+    """A function from the words to the product alone, unrounded, in new memory with this layout."""
+    gemm = planner(Problem(problem.a, problem.b, room, None, None, None, problem.dtype, tf32=problem.tf32))
+    one = float_word(problem.summed)(1)
+
+    def multiply(words: Sequence[int]) -> Allocation:
+        workspace = Allocation(room.high)
+        gemm(words[A], words[B], workspace.address, 0, 0, 0, one, 0, 0, words[GUARD])
+        return workspace
+
+    return multiply

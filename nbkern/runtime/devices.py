@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from nbkern.errors import CudaError, NoDeviceError
-from nbkern.intrinsics.architecture import EARLY_START, OLDEST
+from nbkern.intrinsics.architecture import EARLY_START, HOPPER, OLDEST
 from nbkern.runtime import driver
 from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
 from nbkern.runtime.forks import kept_across_forks
@@ -50,6 +50,10 @@ class Device:
             """For nbkern's own work, which should neither wait for the user's nor become part of it."""
             self.janitor: Stream = Stream.new(self)
             """Waits for the users of dropped memory, and then frees it."""
+
+    @property
+    def has_wgmma(self) -> bool:
+        return self.architecture <= self.assumed == HOPPER
 
     def _attribute(self, name: str) -> int:
         return check(cu.cuDeviceGetAttribute(getattr(cu.CUdevice_attribute, "CU_DEVICE_ATTRIBUTE_" + name), self.index))

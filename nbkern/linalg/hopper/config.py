@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.dtypes import FLOAT32, FP8, HALVES, as_dtype
+from nbkern.dtypes import BY_NAME, FLOAT32, FP8, HALVES, as_dtype
 from nbkern.intrinsics.barriers import BARRIER_BYTES
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, padded
 
-TYPES = (*HALVES, *FP8, FLOAT32)
+_TYPES = (*HALVES, *FP8, FLOAT32)
 MOST_SHARED_BYTES = 227 * 1024
 MOST_STAGES = 8
 PIECES = 3
@@ -34,6 +34,11 @@ _REGISTER_FILE = 512
 
 _OTHER_REGISTERS = 32
 """What a consumer needs beside its sums."""
+
+
+def operand_size(dtype: np.dtype) -> int:
+    """The bytes of an element as the tensor cores read it."""
+    return min(dtype.itemsize, 2)
 
 
 def always_promoted(dtype: np.dtype) -> bool:
@@ -68,8 +73,8 @@ class GemmConfig:
                 raise TypeError(f"GemmConfig: {name} is {value!r}; it takes {'a bool' if flag else 'an integer'}")
             object.__setattr__(self, name, bool(value) if flag else int(value))
         dtype = as_dtype("GemmConfig: dtype", self.dtype)
-        if dtype not in TYPES:
-            raise TypeError(f"GemmConfig: dtype is {dtype}; the tensor cores take {', '.join(map(str, TYPES))}")
+        if dtype not in _TYPES:
+            raise TypeError(f"GemmConfig: dtype is {dtype}; the tensor cores take {', '.join(map(str, _TYPES))}")
         object.__setattr__(self, "dtype", dtype.name)
         self._require("stages", range(1, MOST_STAGES + 1))
         self._require("producer_warps", range(1, 5))
@@ -105,8 +110,7 @@ class GemmConfig:
 
     @property
     def itemsize(self) -> int:
-        """Of what the tensor cores read."""
-        return 1 if self.dtype.startswith("float8") else 2
+        return operand_size(BY_NAME[self.dtype])
 
     @property
     def pieces(self) -> int:
@@ -179,10 +183,8 @@ class GemmConfig:
             needed = self.sums + promoted * columns // 2 + _OTHER_REGISTERS
             if needed <= self.registers and at_once <= self._first_registers:
                 return columns
-        needs, has = (
-            f"{needed} registers{', as FP8, float32 and a long K are summed in two steps' * promoted}",
-            self.registers,
-        )
+        why = ", as FP8, float32 and a long K are summed in two steps" * promoted
+        needs, has = f"{needed} registers{why}", self.registers
         if needed <= has:
             needs, has = f"{at_once} registers from the start", self._first_registers
         raise ValueError(

@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nbkern.dtypes import FLOAT32, FP8
+from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper.config import MOST_STAGES, GemmConfig
+from nbkern.linalg.hopper.config import MOST_STAGES, GemmConfig, operand_size
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.order import tile_counts
 from nbkern.linalg.hopper.results import holds_results
@@ -49,7 +49,7 @@ _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 @cache
 def candidates(dtype: np.dtype, promoted: bool) -> list[GemmConfig]:
     """Each has as many stages as fit."""
-    found, tile_k = [], WIDEST_BOX // (1 if dtype in FP8 else 2)
+    found, tile_k = [], WIDEST_BOX // operand_size(dtype)
     shapes = [(each, False) for each in _SMALL + _LARGE * (dtype != FLOAT32) + _UNPROMOTED * (not promoted)]
     for (m, n, warps, cluster), turns in shapes + [(each, True) for each in _PING_PONG * (not promoted)]:
         for stages in range(MOST_STAGES, 0, -1):
@@ -106,9 +106,8 @@ def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
     each = max(main, (main + _BESIDE * finishing) / 2) if config.ping_pong else main + finishing - hidden
     written = batch * splits * m * n * way.itemsize
     moving = (batch * (m + n) * k * config.itemsize + written) / _MEMORY_RATE
-    overlapped = (((waves - 1) * each + main + finishing * (_ALONE if config.ping_pong else 1)) ** 6 + moving**6) ** (
-        1 / 6
-    )  # nearly the greater
+    computing = (waves - 1) * each + main + finishing * (_ALONE if config.ping_pong else 1)
+    overlapped = (computing**6 + moving**6) ** (1 / 6)  # nearly the greater
     return overlapped + (_MERGE + written / _MERGE_RATE) * (splits > 1)
 
 
