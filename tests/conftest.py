@@ -34,6 +34,11 @@ def stall(monkeypatch):
     yield from stalling.on_simulator(monkeypatch) if SIMULATED else stalling.on_gpu()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: "compile_cleanly" not in item.name)
+
+
 def pytest_report_header():
     return f"nbkern runs on {'the simulator' if SIMULATED else 'the GPU'}"
 

@@ -10,7 +10,7 @@ from support import LAYOUTS, Placed, noise, normal
 import nbkern as nk
 from nbkern import GemmConfig
 from nbkern.dtypes import BFLOAT16, FLOAT32
-from nbkern.linalg.hopper import cost, float32
+from nbkern.linalg.hopper import cost, dense, float32
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
 from nbkern.runtime.context import current
@@ -132,12 +132,15 @@ def test_out_is_read_in_step():
     check(out, reference.matmul(a, b, alpha=0.25, beta=-2, residual=old, activation="relu", out=old))
 
 
-def test_parts_of_k_repeat_their_bits():
-    a, b, bias = normal((9, 4000), (4000, 7), 7, dtype="bfloat16")
+def test_parts_of_k_repeat_their_bits(monkeypatch):
+    counts, in_parts = [], dense.in_parts
+    monkeypatch.setattr(dense, "in_parts", lambda *given: counts.append(given[1]) or in_parts(*given))
+    a, b, bias = normal((9, 1600), (1600, 7), 7, dtype="bfloat16")
     keywords = {"bias": bias, "activation": "relu", "out_dtype": "float32"}
     first, second = (nk.matmul(a, b, config=SMALL, **keywords) for _ in range(2))
     check(first, reference.matmul(a, b, **keywords))
     np.testing.assert_array_equal(first, second)
+    assert counts[0] > 1
 
 
 @pytest.mark.parametrize("types", [("e4m3fn", "e4m3fn"), ("e5m2", "e4m3fn"), ("e5m2", "e5m2")])

@@ -29,7 +29,7 @@ def test_edge_tiles(backend, dtype, m):
         out.assert_untouched(outside_only=True)
 
 
-@pytest.mark.parametrize("sides", [(129, 130, 3), (3, 5, 1100), *([] if SIMULATED else [(1537, 1539, 45)])])
+@pytest.mark.parametrize("sides", [(129, 130, 3), (3, 5, 530), *([] if SIMULATED else [(1537, 1539, 45)])])
 def test_each_portable_tile_and_parts_of_k(sides):
     m, n, k = sides
     a, b, bias = normal((m, k), (k, n), n)

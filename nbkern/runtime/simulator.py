@@ -1,10 +1,13 @@
 """Kernels on Numba's simulator, users' own included."""
 
+import contextlib
 import copy
+import ctypes
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from os import sched_getaffinity, sched_setaffinity
 from typing import Any
 
 import numpy as np
@@ -18,6 +21,7 @@ from nbkern.runtime.driver import DEFAULT_STREAM, cu
 from nbkern.runtime.forks import kept_across_forks
 
 _configure, _run = FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__
+_libc = ctypes.CDLL(None)
 _launching = kept_across_forks(threading.Lock())
 """Two launches at once crash the simulator."""
 
@@ -75,6 +79,17 @@ FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__ = _configured, _launch
 FakeCUDAModule.jit = staticmethod(cuda.jit)
 
 
+@contextlib.contextmanager
+def _on_one_core() -> Iterator[None]:
+    """New threads stay there. They take turns at the GIL anyway, and waking one on another core is slow."""
+    allowed = sched_getaffinity(0)
+    try:
+        sched_setaffinity(0, {_libc.sched_getcpu()})
+        yield
+    finally:
+        sched_setaffinity(0, allowed)
+
+
 class _Block(BlockManager):
     """For nbkern's kernels, in which all threads reach every barrier. Numba's own starves them by polling."""
 
@@ -91,8 +106,9 @@ class _Block(BlockManager):
             for each in np.ndindex(*self._block_dim):
                 threads.append(thread := BlockThread(work, self, (index, 0, 0), each, False))
                 thread.block, thread.syncthreads = block, barrier.wait
-        for thread in threads:
-            thread.start()
+        with _on_one_core():
+            for thread in threads:
+                thread.start()
         for thread in threads:
             thread.join()
         failures = [thread.exception for thread in threads if thread.exception]
