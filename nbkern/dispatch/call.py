@@ -174,12 +174,13 @@ class Call(Access):
         layout: Layout,
         reads: Sequence[Array] = (),
         reads_in_step: Sequence[Array] = (),
+        keep: bool = False,
     ) -> Array:
         """`target`, `require` and `result`."""
         target = self.target(out)
         if target is not None:
             self.require(target, layout.shape, layout.dtype)
-        return self.result(out, target, layout, reads, reads_in_step)
+        return self.result(out, target, layout, reads, reads_in_step, keep)
 
     def deliver(self, result: AnyArray, target: AnyArray | None, out: Any) -> None:
         """Makes an array that already has the values a result."""

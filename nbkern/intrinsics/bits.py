@@ -9,8 +9,9 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.dtypes import unsigned
-from nbkern.intrinsics.define import Function, Primitive, converting, numba_type, typed
+from nbkern.intrinsics.define import Function, Primitive, converting, device, numba_type, typed
 from nbkern.intrinsics.packs import bits_type
+from nbkern.intrinsics.unroll import flatten, repeat
 
 
 @cache
@@ -22,6 +23,11 @@ def low_bits(itemsize: int) -> Function:
 
 u32 = low_bits(4)
 i32 = converting(types.int32, lambda value: (int(value) + 2**31) % 2**32 - 2**31)
+
+_u16 = low_bits(2)
+_split = repeat(device(lambda word: (_u16(word), _u16(word >> 16))))
+halves = device(lambda words: flatten(_split(words)))
+"""The 16-bit elements in a tuple of 32-bit words."""
 
 
 @cache

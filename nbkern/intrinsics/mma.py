@@ -15,15 +15,28 @@ KEPT_BITS = 0xFFFFE000
 """Of each operand. They hold any float16 or bfloat16."""
 
 _FOUR, _TWO = types.UniTuple(types.float32, 4), types.UniTuple(types.float32, 2)
-_TEXT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$8,$9,$10,$11}, {$12,$13}, {$4,$5,$6,$7};"
+_TEXT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3};"
+
+
+def items_of(builder: ir.IRBuilder, *tuples: Any) -> list[Any]:
+    return [builder.extract_value(each, i) for each in tuples for i in range(each.type.count)]
+
+
+def with_sums(builder: ir.IRBuilder, text: str, count: int, sums: Any, more: Sequence[Any]) -> Any:
+    """The operands are the new sums, then the words `more` and, tied to the new sums, the old ones if there are any."""
+    old = [] if sums is None else items_of(builder, sums)
+    constraints = ",".join([*["=f"] * count, *["r"] * len(more), *map(str, range(len(old))), "~{memory}"])
+    prototype = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * count), [each.type for each in (*more, *old)])
+    new = builder.asm(prototype, text, constraints, [*more, *old], True)
+    result = ir.ArrayType(ir.FloatType(), count)(None)
+    for i in range(count):
+        result = builder.insert_value(result, builder.extract_value(new, i), i)
+    return result
 
 
 def _emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-    given = [builder.extract_value(each, i) for each in values for i in range(each.type.count)]
-    given[4:] = [builder.bitcast(each, ir.IntType(32)) for each in given[4:]]
-    prototype = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * 4), [each.type for each in given])
-    sums = builder.asm(prototype, _TEXT, "=f,=f,=f,=f,f,f,f,f,r,r,r,r,r,r", given, True)
-    return context.make_tuple(builder, _FOUR, [builder.extract_value(sums, i) for i in range(4)])
+    operands = [builder.bitcast(each, ir.IntType(32)) for each in items_of(builder, *values[1:])]
+    return with_sums(builder, _TEXT, 4, values[0], operands)
 
 
 def _twin(sums: Any, a: Any, b: Any) -> Any:

@@ -4,7 +4,7 @@ from typing import Any
 
 from numba import types
 
-from nbkern.intrinsics.bits import low_bits, u32
+from nbkern.intrinsics.bits import halves, u32
 from nbkern.intrinsics.define import device, ptx
 from nbkern.intrinsics.packs import load
 from nbkern.intrinsics.unroll import flatten, repeat
@@ -19,11 +19,10 @@ funnel = ptx(
     lambda low, high, shift: (int(high) << 32 | int(low)) >> (shift & 31) & 0xFFFFFFFF,
 )
 
-_u16, _load = low_bits(2), load(4, 2, True, 0)
+_load = load(4, 2, True, 0)
 _fetch = repeat(device(lambda ahead, start, valid: _load(start + ahead, valid)))
 _choose = repeat(device(lambda this, following, late: following if late else this), 2)
 _shift = repeat(device(lambda low, high, bits: funnel(low, high, bits)), 2)
-_halves = repeat(device(lambda word: (_u16(word), _u16(word >> 16))))
 
 
 @device
@@ -31,4 +30,4 @@ def load_unaligned(address: Any, valid: Any) -> Any:
     """Three aligned loads. Eight of two bytes each would ask more of the L1 cache than memory does."""
     six = flatten(_fetch((0, 8, 16), address & -8, valid))
     five = _choose(six[:5], six[1:], u32(address) & 4 != 0)
-    return flatten(_halves(_shift(five[:4], five[1:], u32(address << 3))))
+    return halves(_shift(five[:4], five[1:], u32(address << 3)))

@@ -69,18 +69,26 @@ def _as_tree(combine: Callable[[Any, Any], Any], items: Sequence[Any]) -> Any:
     return combine(_as_tree(combine, items[:half]), _as_tree(combine, items[half:])) if half else items[0]
 
 
-def _reducing(function: Function, schedule: Callable[..., Any]) -> Function:
-    def resolve(typingctx: Any, items: Any) -> tuple[Any, Emit]:
-        result, combine = _call(typingctx, function, (items[0], items[0]))
-        assert result == items[0], (result, items[0])
+def _reducing(function: Function, schedule: Callable[..., Any], starts: int = 0) -> Function:
+    """It takes so many `starts`, which go before the items, then the items, then what every call shares."""
+
+    def resolve(typingctx: Any, *given: Any) -> tuple[Any, Emit]:
+        items = given[starts]
+        first = given[0] if starts else items[0]
+        result, combine = _call(typingctx, function, (first, items[0], *given[starts + 1 :]))
+        assert result == first, (result, first)
 
         def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-            leaves = [builder.extract_value(values[0], i) for i in range(len(items))]
-            return schedule(lambda *pair: combine(context, builder, pair), leaves)
+            leaves = [*values[:starts], *(builder.extract_value(values[starts], i) for i in range(len(items)))]
+            return schedule(lambda *pair: combine(context, builder, [*pair, *values[starts + 1 :]]), leaves)
 
         return result, emit
 
-    return primitive(resolve, lambda items: schedule(function, items))
+    def twin(*given: Any) -> Any:
+        shared = given[starts + 1 :]
+        return schedule(lambda so_far, item: function(so_far, item, *shared), (*given[:starts], *given[starts]))
+
+    return primitive(resolve, twin)
 
 
 def pairwise(function: Function) -> Function:
@@ -95,21 +103,7 @@ def in_turn(function: Function) -> Function:
 
 def folded(function: Function) -> Function:
     """`folded(f)(start, (a, b), c)` is `f(f(start, a, c), b, c)`, for a function that keeps the type of `start`."""
-
-    def resolve(typingctx: Any, start: Any, items: Any, *shared: Any) -> tuple[Any, Emit]:
-        result, step = _call(typingctx, function, (start, items[0], *shared))
-        assert result == start, (result, start)
-
-        def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-            leaves = [builder.extract_value(values[1], i) for i in range(len(items))]
-            return reduce(lambda *pair: step(context, builder, [*pair, *values[2:]]), leaves, values[0])
-
-        return result, emit
-
-    def twin(start: Any, items: Any, *shared: Any) -> Any:
-        return reduce(lambda so_far, item: function(so_far, item, *shared), items, start)
-
-    return primitive(resolve, twin)
+    return _reducing(function, reduce, 1)
 
 
 def _rearranging(arrange: Callable[[Sequence[Sequence[Any]]], tuple[Any, ...]]) -> Function:

@@ -15,6 +15,7 @@ from numba import types
 from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8
 from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
 from nbkern.intrinsics.define import Function, instruction, typed
+from nbkern.intrinsics.mma import with_sums
 from nbkern.intrinsics.shared import SHARED_ALIGNMENT
 from nbkern.intrinsics.tensor_copy import swizzled
 
@@ -74,20 +75,6 @@ def padded(size: int) -> int:
     return size + -size % SHARED_ALIGNMENT
 
 
-def _with_sums(builder: ir.IRBuilder, text: str, count: int, sums: Any, more: Sequence[Any]) -> Any:
-    """The operands are the new sums, then `more` and, tied to the new ones, the old ones if there are any."""
-    old = [] if sums is None else [builder.extract_value(sums, i) for i in range(count)]
-    constraints = ",".join([*["=f"] * count, *["r"] * len(more), *map(str, range(len(old))), "~{memory}"])
-    prototype = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * count), [each.type for each in (*more, *old)])
-    new, result = (
-        builder.asm(prototype, text, constraints, [*more, *old], True),
-        ir.ArrayType(ir.FloatType(), count)(None),
-    )
-    for i in range(count):
-        result = builder.insert_value(result, builder.extract_value(new, i), i)
-    return result
-
-
 @cache
 def _own_places(thread: int, columns: int) -> np.ndarray:
     i, (warp, lane) = np.arange(columns // 2), divmod(thread, WARP)
@@ -119,7 +106,7 @@ def products(a: Tile, b: Tile, columns: int, pairs: tuple[tuple[int, int], ...],
     )
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-        return _with_sums(builder, text, count, values[2] if onto else None, [*values[:2], *values[3:]])
+        return with_sums(builder, text, count, values[2] if onto else None, [*values[:2], *values[3:]])
 
     def twin(a_address: int, b_address: int, sums: Any = 0, add: bool = False) -> Any:
         def whole() -> np.ndarray:
@@ -147,6 +134,6 @@ def settled(columns: int) -> Function:
     held = types.UniTuple(types.float32, columns // 2)
 
     def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
-        return _with_sums(builder, "wgmma.wait_group.sync.aligned 0;", columns // 2, values[0], ())
+        return with_sums(builder, "wgmma.wait_group.sync.aligned 0;", columns // 2, values[0], ())
 
     return typed(held, (held,), emit, lambda sums: exchange(None) and sums)

@@ -40,15 +40,10 @@ def _dispatch(
     (bias, residual), layouts = terms, [None if x is None else x.layout for x in terms]
     alpha, beta = call.factor("alpha", alpha), call.number("beta", beta)
     how = recipe(operation, call.stream.device, a.layout, b.layout, *layouts, type(alpha) is Array, options)
-    if out is not None:
-        target = call.required_target(out, "out")
-        call.require(target, how.fresh.shape, how.fresh.dtype)
-        reads, in_step = ([x for x in each if type(x) is Array] for each in ((a, b, bias, alpha), (residual,)))
-        result = call.result(out, target, how.fresh, reads, in_step, keep=bool(beta))
-    elif beta:
+    if beta and out is None:
         raise ValueError(f"{operation}: beta is {beta}, and there is no out to scale; without out it takes 0")
-    else:
-        result = call.result(None, None, how.fresh)
+    reads = [x for x in (a, b, bias, alpha) if type(x) is Array]
+    result = call.checked_result(out, how.fresh, reads, () if residual is None else (residual,), bool(beta))
     old, factor = result if beta else None, Factor(alpha, how.summed)
     addresses = [0 if x is None else x.address for x in (a, b, result, old, bias, residual)]
     how.gemm(result.layout, bool(beta))(*addresses, *factor.words, how.word(beta) if beta else 0, 0)

@@ -6,15 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dtypes import computed_as
-from nbkern.intrinsics.bits import low_bits
+from nbkern.intrinsics.bits import halves
 from nbkern.intrinsics.convert import decoder
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import load
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import flatten, repeat
 from nbkern.linalg.problem import A, B
-
-_u16 = low_bits(2)
 
 
 class Strips(NamedTuple):
@@ -36,13 +34,18 @@ def line_starts(words: Any, a: Any, b: Any, batch: Any, row: Any, column: Any) -
 def strips(dtype: np.dtype, to: np.dtype, count: int, packed: bool, line: bool = False) -> Strips:
     """Of `count` elements. `packed` is for rows that are `in_packs`, and `line` is `load`'s."""
     size, own, convert = dtype.itemsize, decoder(dtype), as_plain(to)
-    decode = own if computed_as(dtype) == to else device(lambda bits: convert(own(bits)))
+    decode = repeat(own if computed_as(dtype) == to else device(lambda bits: convert(own(bits))))
     if not packed:
         one, places = load(size, 1, True, 0, line=line), tuple(range(count))
         each = repeat(device(lambda i, address, stride, left: one(address + i * stride, i < left)[0]))
-        return Strips(device(lambda address, stride, left: each(places, address, stride, left)), repeat(decode))
+        return Strips(device(lambda address, stride, left: each(places, address, stride, left)), decode)
     paired = size == 2 and count > 1  # two stay in one register until they are decoded
     pack = load(size << paired, count >> paired, True, 0, line=line)
-    pairs = repeat(device(lambda word: (decode(_u16(word)), decode(_u16(word >> 16)))))
     read = device(lambda address, stride, left: pack(address, left > 0))
-    return Strips(read, device(lambda words: flatten(pairs(words))) if paired else repeat(decode))
+    return Strips(read, device(lambda words: decode(halves(words))) if paired else decode)
+
+
+def joined(read: Function, starts: tuple[int, ...]) -> Function:
+    """A `read` of the strips that start at these places along one line."""
+    each = repeat(device(lambda start, address, stride, left: read(address + start * stride, stride, left - start)))
+    return device(lambda address, stride, left: flatten(each(starts, address, stride, left)))

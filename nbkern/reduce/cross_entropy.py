@@ -12,14 +12,14 @@ from nbkern.dtypes import INT64
 from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.intrinsics.bits import from_bits, u32
 from nbkern.intrinsics.define import device
-from nbkern.intrinsics.numbers import last_marked, library, maximum, quick_inverse
+from nbkern.intrinsics.numbers import added, last_marked, library, maximum, quick_inverse
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, dense_layout, dense_like
 from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss_returned
-from nbkern.reduce.engine.fold import Fold, add_states, termwise
+from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.engine.plan import run
 from nbkern.reduce.softmax import below, exponentials, weigher
 from nbkern.reduce.totals import summing, without_axes
@@ -96,9 +96,9 @@ _counts = device(lambda element, ignored: _as_label(element[0][0] & (_as_label(e
 def _weighing(held: np.dtype) -> Fold:
     """One over the number of labels that differ from its word."""
     convert, one = as_plain(held), held.type(1)
-    gather = termwise(device(lambda element, line, words: (_counts(element, words[0]),)), add_states)
+    gather = termwise(device(lambda element, line, words: (_counts(element, words[0]),)), added)
     finish = device(lambda state, line, words: (one / convert(state[0]),))
-    return Fold((np.int64(0),), gather, add_states, finish=finish, words=1)
+    return Fold((np.int64(0),), gather, added, finish=finish, words=1)
 
 
 @cache
@@ -108,7 +108,7 @@ def _averaging(held: np.dtype) -> Fold:
     term = device(lambda element, line, words: (element[1] * number(words[1]), _counts(element, words[0])))
     finish = device(lambda state, line, words: (state[0] / (convert(state[1]) * number(words[1])),))
     identity = held.type(0), np.int64(0)
-    return Fold(identity, termwise(term, add_states), add_states, padding=(0, 0), finish=finish, words=2)
+    return Fold(identity, termwise(term, added), added, padding=(0, 0), finish=finish, words=2)
 
 
 class _Task(NamedTuple):

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import binade, finite, fmax, quick_inverse, rounded_product, total
+from nbkern.intrinsics.numbers import added, binade, finite, fmax, quick_inverse, rounded_product, total
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
-from nbkern.reduce.engine.fold import Basis, Fold, add_states
+from nbkern.reduce.engine.fold import Basis, Fold
 
 # In turn, these take one instruction for each element, and no registers for partial sums.
 _add_up, _add_squares = in_turn(device(lambda sum, x: sum + x)), in_turn(device(lambda sum, x: sum + x * x))
@@ -45,7 +45,7 @@ def squares(held: np.dtype, bounded: bool) -> Fold:
         return (state[1] * ratio * ratio,)
 
     basis = Basis(1, device(lambda a, b: (greater(a[0], b[0]),)), rebase)
-    return Fold((np.finfo(held).smallest_normal, zero), gather, add_states, basis)
+    return Fold((np.finfo(held).smallest_normal, zero), gather, added, basis)
 
 
 @cache
@@ -90,4 +90,4 @@ def deviations(held: np.dtype) -> Fold:
         return shifted(state[1], state[3] * ratio, state[4] * ratio * ratio, pivot_of(state) * ratio - pivot_of(basis))
 
     basis = Basis(3, device(lambda a, b: (greater(a[0], b[0]), a[1] + b[1], a[2] + b[2])), rebase)
-    return Fold((np.finfo(held).smallest_normal, zero, zero, zero, zero), gather, add_states, basis)
+    return Fold((np.finfo(held).smallest_normal, zero, zero, zero, zero), gather, added, basis)

@@ -13,12 +13,13 @@ from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import from_bits
 from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.numbers import added
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, packed
 from nbkern.memory.layout import broadcasts_to, dense_layout, dense_like
 from nbkern.reduce.arguments import held_as, loss_results, loss_returned
-from nbkern.reduce.engine.fold import Fold, add_states, termwise
+from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.engine.plan import run
 
 
@@ -47,8 +48,8 @@ def _fold(terms: Terms, parameters: int, with_gradient: bool) -> Fold:
     emit = device(lambda element, side, line, settings: both(element, settings)[1] * settings[1])
     return Fold(
         nothing,
-        termwise(device(lambda element, line, settings: both(element, settings)[:1]), add_states),
-        add_states,
+        termwise(device(lambda element, line, settings: both(element, settings)[:1]), added),
+        added,
         padding=lossless,
         finish=device(lambda state, line, settings: (state[0] / settings[0],)),
         emit=emit if with_gradient else None,

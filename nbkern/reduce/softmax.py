@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import fmin, maximum, quick_exp, quick_inverse, total
+from nbkern.intrinsics.numbers import added, fmin, maximum, quick_exp, quick_inverse, total
 from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.layout import Layout, dense_like
 from nbkern.memory.views import as_one_axis
 from nbkern.reduce.arguments import held_as
-from nbkern.reduce.engine.fold import Basis, Fold, add_states
+from nbkern.reduce.engine.fold import Basis, Fold
 from nbkern.reduce.single import Reduction, Task
 
 
@@ -43,9 +43,7 @@ def exponentials(held: np.dtype) -> Fold:
 
     agree = device(lambda a, b: (greater(a[0], b[0]),))
     rebase = device(lambda state, basis: (state[1] * weight(state[0], basis[0]), *state[2:]))
-    return Fold(
-        (held.type(-np.inf), held.type(0)), gather, add_states, Basis(1, agree, rebase), (-np.inf,), emitted=held
-    )
+    return Fold((held.type(-np.inf), held.type(0)), gather, added, Basis(1, agree, rebase), (-np.inf,), emitted=held)
 
 
 @cache

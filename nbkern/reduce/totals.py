@@ -10,12 +10,12 @@ from nbkern.dtypes import FLOAT64, INT32, INT64, UINT64, computed_as, is_float
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import last_marked, maximum
+from nbkern.intrinsics.numbers import added, last_marked, maximum
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.layout import Layout, Shape, dense_layout
 from nbkern.memory.views import as_axes, as_one_axis
-from nbkern.reduce.engine.fold import Fold, add_states, termwise
+from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.single import Reduction, Task
 
 
@@ -27,7 +27,7 @@ def _of_values(held: np.dtype, combine: Function, identity: Any, **more: Any) ->
 
 @cache
 def summing(held: np.dtype) -> Fold:
-    return _of_values(held, add_states, 0)
+    return _of_values(held, added, 0)
 
 
 @cache
@@ -35,7 +35,7 @@ def _averaging(held: np.dtype) -> Fold:
     """Its word is the number of elements."""
     convert = as_plain(held)
     finish = device(lambda state, line, count: (state[0] / convert(count[0]),))
-    return _of_values(held, add_states, 0, finish=finish, words=1)
+    return _of_values(held, added, 0, finish=finish, words=1)
 
 
 def _lowest(held: np.dtype) -> Any:

@@ -1,6 +1,5 @@
 """How a warp multiplies its weights by x: with plain arithmetic, or on the tensor cores."""
 
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +12,7 @@ from nbkern.intrinsics.numbers import added
 from nbkern.intrinsics.shuffle import nested, shuffle_xor
 from nbkern.intrinsics.unroll import flatten, folded, recut, regroup, repeat
 from nbkern.linalg.few_rows.share import Share
+from nbkern.linalg.pieces import PIECES, products_of
 
 _ZERO, _RAISED, _LOWERED = np.array([0, 2**10, 2**-10], FLOAT32)
 _bits, _number = to_bits(FLOAT32), from_bits(FLOAT32)
@@ -52,9 +52,8 @@ def by_mma(share: Share, rows: int, x_type: np.dtype, weight_type: np.dtype) -> 
     """A step's sums start from zero, because the tensor cores truncate as they add."""
     zeros, pairs, fours = (_ZERO,) * 4, recut(2), recut(4)
     split_x, split_weights = _pieces(x_type), _pieces(weight_type)
-    counts = (range(3 if each == FLOAT32 else 1) for each in (weight_type, x_type))
-    terms = list(itertools.product(*counts))
-    levels = tuple(level for total in range(3) if (level := tuple(each for each in terms if sum(each) == total)))
+    terms = products_of(*(PIECES if each == FLOAT32 else 1 for each in (weight_type, x_type)))
+    levels = tuple(level for total in range(PIECES) if (level := tuple(each for each in terms if sum(each) == total)))
     chain = folded(device(lambda sums, both: mma(sums, both[0], both[1])))
     add_term = folded(
         device(lambda sums, term, a, b: chain(sums, regroup((fours((a[term[0]],)), pairs((b[term[1]],))))))

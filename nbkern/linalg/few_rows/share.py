@@ -9,8 +9,8 @@ from nbkern.intrinsics.bits import i32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.intrinsics.unroll import flatten, regroup, repeat
-from nbkern.linalg.strips import Strips, strips
+from nbkern.intrinsics.unroll import regroup, repeat
+from nbkern.linalg.strips import Strips, joined, strips
 from nbkern.memory.layout import Layout
 
 
@@ -63,13 +63,13 @@ def reader(operand: Operand, share: Share, lines: tuple[int, ...], streamed: boo
             device(lambda bits: regroup(decode_all(bits))),
         )
     count = min(share.run, PACK_BYTES // size)
-    (read, decode), starts = strips(operand.dtype, FLOAT32, count, packed, streamed), share.starts(count)
-    along = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
+    read, decode = strips(operand.dtype, FLOAT32, count, packed, streamed)
+    along = joined(read, share.starts(count))
 
     @device
     def read_line(line: Any, at: Any, strides: Any, lines_left: Any, depth_left: Any) -> Any:
         left = i32(depth_left if line < lines_left else 0)
-        return flatten(along(starts, at + line * strides[1], size if packed else strides[2], left))
+        return along(at + line * strides[1], size if packed else strides[2], left)
 
     each = repeat(read_line)
     return Strips(

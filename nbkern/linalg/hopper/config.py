@@ -12,12 +12,11 @@ from nbkern.intrinsics.barriers import BARRIER_BYTES
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, padded
+from nbkern.linalg.pieces import PIECES
 
 _TYPES = (*HALVES, *FP8, FLOAT32)
 MOST_SHARED_BYTES = 227 * 1024
 MOST_STAGES = 8
-PIECES = 3
-"""The bfloat16 numbers that a float32 is the sum of."""
 
 WARP_ROWS = 16
 SLOT_BYTES = WARP_ROWS * WIDEST_BOX

@@ -17,15 +17,16 @@ from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.packs import PACK_BYTES, store
-from nbkern.intrinsics.unroll import flatten, folded, recut, repeat
+from nbkern.intrinsics.unroll import folded, recut, repeat
 from nbkern.linalg import tiled
 from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.epilogue import STRIDES
 from nbkern.linalg.hopper import dense
-from nbkern.linalg.hopper.config import PIECES, GemmConfig
+from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.pieces import PIECES
 from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, by_columns, in_packs, transposed
 from nbkern.linalg.stand_ins import stand_in
-from nbkern.linalg.strips import strips
+from nbkern.linalg.strips import joined, strips
 from nbkern.memory.allocation import zeroed
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, dense_layout, layout
@@ -113,8 +114,8 @@ def _splitter(lines: Layout) -> Launch:
 @cache
 def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
     count = min(_RUN, PACK_BYTES // dtype.itemsize)
-    (read, decode), starts = strips(dtype, FLOAT32, count, packed), tuple(range(0, _RUN, count))
-    read_all = repeat(device(lambda start, at, stride, left: read(at + start * stride, stride, left - start)))
+    read, decode = strips(dtype, FLOAT32, count, packed)
+    read_all = joined(read, tuple(range(0, _RUN, count)))
     write, raise_flag, number, in_pairs = store(4, _RUN // 2), store(4, 1, True), from_bits(FLOAT32), recut(2)
     all_small = folded(device(lambda so_far, x: so_far & (abs(x) < _TOO_LARGE)))
     raised, rounded = repeat(device(lambda x: x * _RAISED)), repeat(pair_encoder(BFLOAT16))
@@ -128,7 +129,7 @@ def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
         line, run = divide(index, runs)
         (batch, row), column = divide(line, rows), run * _RUN
         at = words[0] + batch * source[0] + row * source[1] + column * source[2]
-        values = decode(flatten(read_all(starts, at, source[2], i32(columns - column))))
+        values = decode(read_all(at, source[2], i32(columns - column)))
         raise_flag(words[2], (1,), not all_small(index >= 0, values))
         pairs = in_pairs((raised(values),))
         for piece in range(pieces):

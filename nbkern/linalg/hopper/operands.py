@@ -12,9 +12,10 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, multicast_box
 from nbkern.intrinsics.unroll import repeat
 from nbkern.intrinsics.wgmma import ROWS, Tile, await_all_but_last, begin, commit, padded
-from nbkern.linalg.hopper.config import PIECES, GemmConfig
+from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.hopper.main_loop import Multiplier
 from nbkern.linalg.hopper.order import BATCH, COLUMN, FIRST_K, ROW
+from nbkern.linalg.pieces import products_of
 from nbkern.linalg.problem import A, B
 from nbkern.memory.layout import Layout
 
@@ -101,7 +102,7 @@ def multiplier(config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit:
         (a.tile.offset(row, 0), a.room + b.tile.offset(column, 0)) for row, column in config.corners(columns)
     )
     # Smallest first, so that only the last few additions truncate anything that matters.
-    pieces = sorted(((i, j) for i in range(a.pieces) for j in range(b.pieces) if i + j < PIECES), key=sum, reverse=True)
+    pieces = sorted(products_of(a.pieces, b.pieces), key=sum, reverse=True)
     pairs = tuple((i * padded(a.tile.bytes), j * padded(b.tile.bytes)) for i, j in pieces)
     start, settled = wgmma.products(a.tile, b.tile, columns, pairs, not promoted), wgmma.settled(columns)
     group_bytes, zeros = a.tile.offset(ROWS * config.slabs, 0), ((np.float32(0),) * (columns // 2),) * len(starts)

@@ -82,9 +82,6 @@ class Fold:
         return tuple(each.dtype for each in self.identity)
 
 
-add_states = repeat(device(lambda a, b: a + b), 2)
-
-
 @cache
 def merger(fold: Fold) -> Function:
     """Two whole states to one."""

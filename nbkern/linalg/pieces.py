@@ -1,0 +1,11 @@
+"""float32 as a sum of narrower numbers, which the tensor cores multiply exactly."""
+
+import itertools
+
+PIECES = 3
+"""That a float32 is the sum of, largest first."""
+
+
+def products_of(ones: int, others: int) -> list[tuple[int, int]]:
+    """Of the pieces of two numbers, the pairs whose products are not below float32's rounding."""
+    return [pair for pair in itertools.product(range(ones), range(others)) if sum(pair) < PIECES]
