@@ -11,6 +11,7 @@ from nbkern.elementwise.prefetch import prefetch
 from nbkern.errors import CudaError, NoDeviceError, OutOfMemoryError
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.matmul import linear, matmul
+from nbkern.linalg.ternary.weight import TernaryWeight
 from nbkern.memory.allocation import empty, empty_cache, pinned_empty, synchronize, zeros
 from nbkern.memory.array import Array
 from nbkern.memory.interchange import asarray
@@ -34,7 +35,7 @@ _methods.bind()
 # Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
     "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError",
-    "OutOfMemoryError", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast",
+    "OutOfMemoryError", "TernaryWeight", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast",
     "cast_many", "concatenate", "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info",
     "divide", "empty", "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear",
     "log", "matmul", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad",

@@ -93,6 +93,13 @@ sync_cluster = instruction(
     "barrier.cluster.arrive.relaxed; barrier.cluster.wait;", (), lambda: this_thread().block.cluster_meeting.wait()
 )
 
+AWAIT_PREVIOUS = "griddepcontrol.wait;"
+await_previous = instruction(AWAIT_PREVIOUS, (), _nothing)
+"""Waits for the kernel before this one. A kernel that does not call it has it as its first instruction."""
+
+let_next_start = instruction("griddepcontrol.launch_dependents;", (), _nothing)
+"""Once every block has said so, the next kernel may run as far as its `await_previous`."""
+
 elected = instruction(
     "{.reg .pred me; elect.sync _|me, -1; selp.u32 $0, 1, 0, me;}",
     (),

@@ -1,18 +1,22 @@
 """Small matrices that are spread over a warp's registers."""
 
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 
-from nbkern.intrinsics.block import WARP, exchange, this_thread
-from nbkern.intrinsics.define import instruction, typed
+from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16
+from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
+from nbkern.intrinsics.define import Function, instruction, typed
 
 OLDEST_MMA = 80
 KEPT_BITS = 0xFFFFE000
 """Of each operand. They hold any float16 or bfloat16."""
+
+TYPE_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}
 
 _FOUR, _TWO = types.UniTuple(types.float32, 4), types.UniTuple(types.float32, 2)
 _TEXT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3};"
@@ -55,6 +59,49 @@ With g and t as `divmod(lane, 4)`, a lane has, in this order:
 - of b, (t, g) and (t + 4, g);
 - of the sums, (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 """
+
+
+def operand_names(first: int, count: int) -> str:
+    return f"{{{', '.join(f'${first + i}' for i in range(count))}}}"
+
+
+def spread_matrix(lanes: Sequence[Sequence[int]], dtype: np.dtype, rows: int) -> np.ndarray:
+    """On the simulator: the matrix of 8 or 16 rows that a warp's pairs make, as `narrow_mma` reads them."""
+    pairs = np.array(lanes, np.uint32).view(dtype).reshape(8, 4, -1, rows // 8, 2)
+    return pairs.transpose(3, 0, 2, 1, 4).reshape(rows, -1).astype(float)
+
+
+def own_sums(sums: np.ndarray) -> np.ndarray:
+    """On the simulator: a lane's part of a warp's 16 rows."""
+    g, t = divmod(this_thread().thread_id % WARP, 4)
+    return sums.reshape(2, 8, -1, 4, 2)[:, g, :, t].transpose(1, 0, 2).ravel()
+
+
+@cache
+def narrow_mma(dtype: np.dtype, depth: int, step: int) -> Function:
+    """`f(sums, a, b)` adds a 16 x depth by depth x 8 product of 16-bit matrices. The sums lie as for `mma`.
+
+    For each 8 of the depth, a lane has the pairs at (g, 2t) and (g + 8, 2t) of a, and the pair at (2t, g) of b.
+    An instruction takes a `step` of 16, or on compute capability 7.5, where only float16 works, of 8.
+    """
+    name, sums, count, each = TYPE_NAMES[dtype], operand_names(0, 4), depth // 8, step // 8
+    text = "".join(
+        f"mma.sync.aligned.m16n8k{step}.row.col.f32.{name}.{name}.f32 "
+        f"{sums}, {operand_names(4 + 2 * i, 2 * each)}, {operand_names(4 + 2 * count + i, each)}, {sums};"
+        for i in range(0, count, each)
+    )
+
+    def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+        return with_sums(builder, text, 4, values[0], items_of(builder, *values[1:]))
+
+    def twin(old: Any, *operands: Any) -> Any:
+        a, b = zip(*exchange(operands), strict=True)
+        whole = in_common("mma", WARP, lambda: spread_matrix(a, dtype, 16) @ spread_matrix(b, dtype, 8).T)
+        return tuple((own_sums(whole) + old).astype(np.float32))
+
+    return typed(
+        _FOUR, (_FOUR, types.UniTuple(types.uint32, 2 * count), types.UniTuple(types.uint32, count)), emit, twin
+    )
 
 
 def _transpose_twin(pair: int) -> int:

@@ -14,13 +14,17 @@ from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx, typed
 from nbkern.intrinsics.division import exp2, reciprocal, root
 from nbkern.intrinsics.scalar import as_plain, call_plain
-from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
+from nbkern.intrinsics.unroll import folded, in_turn, pairwise, regroup, repeat
 
 total = pairwise(device(lambda a, b: a + b))
 """The sum of a tuple of floats."""
 
 added = repeat(device(lambda a, b: a + b), 2)
 """Two tuples, place by place."""
+
+_add_products, _ZERO = folded(device(lambda total, pair: total + pair[0] * pair[1])), np.float32(0)
+dot = device(lambda a, b: _add_products(_ZERO, regroup((a, b))))
+"""Of two tuples of float32."""
 
 last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 """Of a tuple of `(mark, value)`, the last whose mark is true, or else the first."""

@@ -7,7 +7,8 @@ from numba import cuda, types
 
 from nbkern.intrinsics.block import WARP, exchange, this_thread
 from nbkern.intrinsics.define import SIMULATED, Emit, Function, device, primitive
-from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.numbers import added
+from nbkern.intrinsics.unroll import folded, repeat
 
 _EVERY_LANE = 0xFFFFFFFF
 
@@ -40,3 +41,10 @@ else:
 def nested(shuffle: Function, depth: int) -> Function:
     """The shuffle of every number in tuples that are this deep. A twin passes them in one piece."""
     return shuffle if SIMULATED or depth == 0 else repeat(nested(shuffle, depth - 1))
+
+
+def warp_total(lanes: int) -> Function:
+    """Adds a tuple of floats up, place by place, over each group of so many neighbouring lanes."""
+    swap, distances = nested(shuffle_xor, 1), tuple(1 << i for i in range(lanes.bit_length() - 1))
+    merge = folded(device(lambda sums, distance: added(sums, swap(sums, distance))))
+    return device(lambda sums: merge(sums, distances))

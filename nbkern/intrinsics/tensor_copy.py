@@ -62,6 +62,11 @@ def _load_twin(shared: int, source: TensorMap, barrier: int, x: int, y: int, z: 
         simulated_barrier(barrier, block).count(0, -box.size)
 
 
+def _load_bytes_twin(shared: int, address: int, barrier: int, size: int) -> None:
+    this_thread().block.memory[shared : shared + size] = np.frombuffer(ctypes.string_at(int(address), size), np.uint8)
+    simulated_barrier(barrier).count(0, -size)
+
+
 def _store_twin(shared: int, target: TensorMap, x: int, y: int, z: int) -> None:
     vars(this_thread()).setdefault("stores", []).append((shared, target, x, y, z))
 
@@ -94,6 +99,16 @@ multicast_box = instruction(
     _load_twin,
 )
 """`load_box` into each block of the cluster whose bit is set in the last argument."""
+
+load_bytes = instruction(
+    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $3, [$2];",
+    (types.uint32, types.int64, types.uint32, types.uint32),
+    _load_bytes_twin,
+)
+"""`(shared, address, barrier, size)` copies a plain run of bytes. Addresses and size are multiples of 16."""
+
+prefetch = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", (types.int64, types.uint32), lambda at, size: None)
+"""Starts bringing such a run into the L2 cache."""
 
 store_box = instruction(
     "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, $4}], [$0]; cp.async.bulk.commit_group;",

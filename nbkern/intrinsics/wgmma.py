@@ -12,10 +12,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FP8
+from nbkern.dtypes import FP8
 from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
 from nbkern.intrinsics.define import Function, instruction, typed
-from nbkern.intrinsics.mma import with_sums
+from nbkern.intrinsics.mma import TYPE_NAMES, items_of, operand_names, own_sums, spread_matrix, with_sums
 from nbkern.intrinsics.shared import SHARED_ALIGNMENT
 from nbkern.intrinsics.tensor_copy import swizzled
 
@@ -24,7 +24,8 @@ ROWS = 64
 DEPTH_BYTES = 32
 """Of K, in one instruction."""
 
-_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}
+_BEGIN = "wgmma.fence.sync.aligned;"
+_LOCALS = ".reg .pred add; .reg .b64 a, b; .reg .b32 low, a_unit, b_unit;"
 _SWIZZLES = {128: 1, 64: 2, 32: 3}
 
 
@@ -75,10 +76,13 @@ def padded(size: int) -> int:
     return size + -size % SHARED_ALIGNMENT
 
 
-@cache
-def _own_places(thread: int, columns: int) -> np.ndarray:
-    i, (warp, lane) = np.arange(columns // 2), divmod(thread, WARP)
-    return (16 * warp + lane // 4 + 8 * (i // 2 % 2)) * columns + 8 * (i // 4) + 2 * (lane % 4) + i % 2
+def _multiply(a_type: np.dtype, b: Tile, columns: int, a: str, layouts: str) -> str:
+    """One instruction, after which the next ones add."""
+    return (
+        f"wgmma.mma_async.sync.aligned.m{ROWS}n{columns}k{DEPTH_BYTES // a_type.itemsize}.f32."
+        f"{TYPE_NAMES[a_type]}.{TYPE_NAMES[b.dtype]} {operand_names(0, columns // 2)}, {a}, b, add, 1, 1{layouts}; "
+        "setp.eq.b32 add, 0, 0;"
+    )
 
 
 @cache
@@ -90,18 +94,14 @@ def products(a: Tile, b: Tile, columns: int, pairs: tuple[tuple[int, int], ...],
     count, step = columns // 2, DEPTH_BYTES // a.dtype.itemsize
     held = types.UniTuple(types.float32, count)
     layouts = "" if a.dtype in FP8 else f", {int(not a.along_k)}, {int(not b.along_k)}"
-    multiply = (
-        f"wgmma.mma_async.sync.aligned.m{ROWS}n{columns}k{step}.f32.{_NAMES[a.dtype]}.{_NAMES[b.dtype]} "
-        f"{{{', '.join(f'${i}' for i in range(count))}}}, a, b, add, 1, 1{layouts}; setp.eq.b32 add, 0, 0;"
-    )
+    multiply = _multiply(a.dtype, b, columns, "a", layouts)
     steps = (
         f"{a.descriptor('a', in_a + a.offset(0, k))} {b.descriptor('b', in_b + b.offset(0, k))} {multiply}"
         for in_a, in_b in pairs
         for k in range(0, a.depth, step)
     )
     text = (
-        "{.reg .pred add; .reg .b64 a, b; .reg .b32 low, a_unit, b_unit;"
-        f"bfe.u32 a_unit, ${count}, 4, 14; bfe.u32 b_unit, ${count + 1}, 4, 14;"
+        f"{{{_LOCALS} bfe.u32 a_unit, ${count}, 4, 14; bfe.u32 b_unit, ${count + 1}, 4, 14;"
         f"setp.ne.b32 add, {f'${count + 2}' if onto else 0}, 0;\n" + "\n".join(steps) + "}"
     )
 
@@ -111,15 +111,44 @@ def products(a: Tile, b: Tile, columns: int, pairs: tuple[tuple[int, int], ...],
     def twin(a_address: int, b_address: int, sums: Any = 0, add: bool = False) -> Any:
         def whole() -> np.ndarray:
             tiles = ((a.read(a_address + i, ROWS), b.read(b_address + j, columns)) for i, j in pairs)
-            return np.sum([left.astype(float) @ right.astype(float).T for left, right in tiles], axis=0).ravel()
+            return np.sum([left.astype(float) @ right.astype(float).T for left, right in tiles], axis=0)
 
-        own = in_common("products", WARPGROUP, whole)[_own_places(this_thread().thread_id % WARPGROUP, columns)]
+        by_warp = in_common("products", WARPGROUP, whole).reshape(4, -1)
+        own = own_sums(by_warp[this_thread().thread_id % WARPGROUP // WARP])
         return (own + sums if add else own).astype(np.float32)
 
     return typed(held, (types.uint32, types.uint32, *(held, types.uint32) * onto), emit, twin)
 
 
-begin = instruction("wgmma.fence.sync.aligned;", (), lambda: None)
+@cache
+def products_of_registers(b: Tile, columns: int, offsets: tuple[int, ...]) -> Function:
+    """`f(a, b_address)` is `begin` and `products`, where each warp has its 16 rows of `a` as for `narrow_mma`."""
+    count, step = columns // 2, DEPTH_BYTES // b.dtype.itemsize
+    steps = (
+        b.descriptor("b", offset + b.offset(0, k))
+        + _multiply(b.dtype, b, columns, operand_names(count + 1 + k // 4, 4), f", {int(not b.along_k)}")
+        for offset in offsets
+        for k in range(0, b.depth, step)
+    )
+    text = f"{{{_LOCALS} bfe.u32 b_unit, ${count}, 4, 14; setp.ne.b32 add, 0, 0; {_BEGIN}\n" + "\n".join(steps) + "}"
+
+    def emit(context: Any, builder: ir.IRBuilder, values: Sequence[Any]) -> Any:
+        return with_sums(builder, text, count, None, [values[1], *items_of(builder, values[0])])
+
+    def twin(pairs: Any, b_address: int) -> Any:
+        lanes = exchange(pairs)
+
+        def whole() -> np.ndarray:
+            a = spread_matrix(lanes, b.dtype, 16)
+            return np.sum([a @ b.read(b_address + each, columns).astype(float).T for each in offsets], axis=0)
+
+        return own_sums(in_common("products of registers", WARP, whole)).astype(np.float32)
+
+    parameters = types.UniTuple(types.uint32, b.depth // 4), types.uint32
+    return typed(types.UniTuple(types.float32, count), parameters, emit, twin)
+
+
+begin = instruction(_BEGIN, (), lambda: None)
 """Comes between a thread's own use of the sums and `products`."""
 
 commit = instruction("wgmma.commit_group.sync.aligned;", (), lambda: None)

@@ -11,7 +11,7 @@ from nbkern.linalg.few_rows import plan as few_rows
 from nbkern.linalg.few_rows.share import runs_along_k
 from nbkern.linalg.hopper import dense, float32
 from nbkern.linalg.hopper.config import LONGEST_SIDE, GemmConfig
-from nbkern.linalg.problem import Gemm, Problem, addressable, transposed
+from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, transposed
 from nbkern.runtime.devices import Device
 
 BACKENDS = ("auto", "cublas", "nbkern", "tiled")
@@ -21,17 +21,17 @@ _LARGE = 1 << 30
 _SHORTEST_STREAM = 256
 
 
-def _obstacle(problem: Problem) -> str:
-    """Why the warp-specialized kernel cannot take it, if so."""
+def obstacle(problem: Problem, dense: float32.Places = (A, B)) -> str:
+    """Why the warp-specialized kernel cannot take it, if so, with these operands dense."""
     if max(problem.sides) >= LONGEST_SIDE:
         return f"it takes sides below {LONGEST_SIDE:,}"
-    if problem.dtype == FLOAT32 and not float32.fits(problem):
+    if problem.dtype == FLOAT32 and not float32.fits(problem, dense):
         return f"K is too long for the pieces to fit in {float32.MOST_WORKSPACE >> 20:,} MiB"
     return ""
 
 
 def _suits_hopper(problem: Problem, gpu: Device) -> bool:
-    return gpu.has_wgmma and problem.dtype != FLOAT64 and not _obstacle(problem)
+    return gpu.has_wgmma and problem.dtype != FLOAT64 and not obstacle(problem)
 
 
 def _on_hopper(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
@@ -78,8 +78,8 @@ def choose(operation: str, backend: str, config: GemmConfig | None, gpu: Device,
         return tiled.plan(other, gpu)
 
     if config:
-        if obstacle := _obstacle(problem):
-            raise ValueError(f"{operation}: config's kernel cannot run {described(problem)}: {obstacle}")
+        if reason := obstacle(problem):
+            raise ValueError(f"{operation}: config's kernel cannot run {described(problem)}: {reason}")
         return _on_hopper(problem, config, gpu)
     if backend == "tiled" or (SIMULATED and backend != "nbkern"):
         return tiled.plan(problem, gpu)

@@ -153,15 +153,27 @@ def evaluator(epilogue: Epilogue, places: Places) -> Evaluator:
 
 
 @lru_cache(maxsize=256)
+def writer(epilogue: Epilogue) -> Function:
+    """Rounds one result, and stores it if it is inside `c`."""
+    encode, put = encoder(epilogue.result, epilogue.summed), store(epilogue.result.itemsize, 1, True)
+
+    @device
+    def write(value: Any, words: Any, frame: Any, batch: Any, row: Any, column: Any) -> None:
+        strides = frame[RESULT]
+        at = words[C] + batch * strides[0] + row * strides[1] + column * strides[2]
+        put(at, (encode(value),), row < frame[SIDES][0] and column < frame[SIDES][1])
+
+    return write
+
+
+@lru_cache(maxsize=256)
 def finisher(epilogue: Epilogue) -> Function:
-    """Finishes one sum, and stores the result if it is inside `c`."""
-    (fetch, apply), encode = evaluator(epilogue, ((0, 0),)), encoder(epilogue.result, epilogue.summed)
-    write = store(epilogue.result.itemsize, 1, True)
+    """Finishes and writes one sum."""
+    (fetch, apply), write = evaluator(epilogue, ((0, 0),)), writer(epilogue)
 
     @device
     def finish(total: Any, alpha: Any, words: Any, frame: Any, batch: Any, row: Any, column: Any) -> None:
-        value, strides = apply((total,), alpha, fetch(words, frame, batch, row, column), words)[0], frame[RESULT]
-        at = words[C] + batch * strides[0] + row * strides[1] + column * strides[2]
-        write(at, (encode(value),), row < frame[SIDES][0] and column < frame[SIDES][1])
+        value = apply((total,), alpha, fetch(words, frame, batch, row, column), words)[0]
+        write(value, words, frame, batch, row, column)
 
     return finish

@@ -6,6 +6,7 @@ from nbkern.dispatch.call import Call
 from nbkern.elementwise.factor import Factor
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.recipe import NAMES, recipe
+from nbkern.linalg.ternary.weight import TernaryWeight
 from nbkern.memory.array import Array, allocate
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
@@ -90,6 +91,8 @@ def linear(
     config: GemmConfig | None = None,
     out: Any = None,
 ) -> Any:
-    """`x @ weight.T + bias` for a `weight` of shape (N, K), with `matmul`'s keywords."""
+    """`x @ weight.T + bias` for a `weight` of shape (N, K), which may be a `TernaryWeight`, with `matmul`'s keywords."""
     options = activation, out_dtype, precision, backend, config
+    if isinstance(weight, TernaryWeight):
+        weight = weight._units
     return _product("linear", x, weight, bias, residual, alpha, beta, out, options)

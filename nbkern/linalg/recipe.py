@@ -17,6 +17,8 @@ from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.problem import Gemm, Problem, transposed
 from nbkern.linalg.second_pass import then_map
 from nbkern.linalg.stacks import as_batch
+from nbkern.linalg.ternary import choice as ternary
+from nbkern.linalg.ternary.units import TERNARY
 from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcast_strides, broadcasts_to, dense_layout, layout
 from nbkern.runtime.devices import Device
 
@@ -99,7 +101,11 @@ class Recipe:
     ) -> None:  # fmt: skip
         options = _Options(*given)
         _check_options(operation, options, gpu)
-        operands, dtype = _types(operation, a.dtype, b.dtype, options.out_dtype, gpu)
+        if b.dtype == TERNARY:
+            self._planner = ternary.planner(a.dtype, options.out_dtype, options.backend, options.config, gpu)
+        else:
+            self._planner = partial(choose, operation, options.backend, options.config, gpu)
+        operands, dtype = _types(operation, a.dtype, a.dtype if b.dtype == TERNARY else b.dtype, options.out_dtype, gpu)
         batch, b = _batch(operation, a, b), transposed(b) if operation == "linear" and len(b.shape) == 2 else b
         m, n, k = a.shape[-2] if len(a.shape) > 1 else None, b.shape[-1] if len(b.shape) > 1 else None, a.shape[-1]
         shape = (*batch, *(side for side in (m, n) if side is not None))
@@ -118,10 +124,9 @@ class Recipe:
         scalar_function(operation, options.activation, self.summed)
         if options.config and operands == FLOAT64:
             raise TypeError(f"{operation}: an operand or out_dtype is float64; with a config it takes narrower types")
-        if options.config:
+        if options.config and b.dtype != TERNARY:
             replace(options.config, dtype=operands)
         self._batch, self._sides = batch, (m, n)
-        self._planner = partial(choose, operation, options.backend, options.config, gpu)
         a, b = _as_stack(a, batch, (m, k)), _as_stack(b, batch, (k, n))
         bias, residual = (each and _as_stack(each, batch, (m, n)) for each in (bias, residual))
         tf32 = options.precision == "tf32" and operands == FLOAT32

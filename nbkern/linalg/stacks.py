@@ -33,7 +33,7 @@ def _evenly_spaced(stack: Layout) -> Layout:
     return layout(stack.shape, broadcast_strides(spaced, stack.shape), stack.dtype, 0)
 
 
-def _single(matrix: Layout) -> Layout:
+def single(matrix: Layout) -> Layout:
     return layout((1, *matrix.shape[-2:]), (0, *matrix.strides[-2:]), matrix.dtype, matrix.phase)
 
 
@@ -62,5 +62,5 @@ def as_batch(problem: Problem, planner: Planner) -> Gemm:
     problem = problem.replacing(batches)
     tall = {place: each if place == B else _merged(each, 2) for place, each in enumerate(problem.arrays) if each}
     if problem.b.strides[0] == 0 and all(tall.values()):
-        problem = problem.replacing({place: _single(each) for place, each in tall.items() if each})
+        problem = problem.replacing({place: single(each) for place, each in tall.items() if each})
     return planner(problem)

@@ -18,6 +18,7 @@ from numba.cuda.cudadrv import nvvm
 
 from nbkern.errors import CudaError
 from nbkern.intrinsics.architecture import EARLY_START, HOPPER
+from nbkern.intrinsics.barriers import AWAIT_PREVIOUS
 from nbkern.intrinsics.tensor_copy import MAP_BYTES
 
 _HOPPER_ALONE = f".target sm_{HOPPER}a"
@@ -73,8 +74,8 @@ def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: in
     with compiling_for(architecture):
         ptx, _ = cuda.compile_ptx(kernel.py_func, tuple(signature), cc=divmod(architecture, 10), launch_bounds=threads)
     (mangled,) = re.findall(r"\.entry ([\w$]+)", ptx)
-    if architecture >= EARLY_START:  # every kernel is started early
-        ptx = re.sub(r"\.entry [^{]*\{", r"\g<0>\n\tgriddepcontrol.wait;", ptx)
+    if architecture >= EARLY_START and AWAIT_PREVIOUS not in ptx:  # every kernel is started early
+        ptx = re.sub(r"\.entry [^{]*\{", rf"\g<0>\n\t{AWAIT_PREVIOUS}", ptx)
     return ptx.replace(mangled, entry_name(kernel))
 
 

@@ -8,8 +8,8 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import KEPT_BITS, mma
-from nbkern.intrinsics.numbers import added
-from nbkern.intrinsics.shuffle import nested, shuffle_xor
+from nbkern.intrinsics.numbers import added, dot
+from nbkern.intrinsics.shuffle import warp_total
 from nbkern.intrinsics.unroll import flatten, folded, recut, regroup, repeat
 from nbkern.linalg.few_rows.share import Share
 from nbkern.linalg.pieces import PIECES, products_of
@@ -34,11 +34,8 @@ class Method(NamedTuple):
 
 
 def by_arithmetic(share: Share, rows: int) -> Method:
-    dot = folded(device(lambda total, pair: total + pair[0] * pair[1]))
-    add = repeat(device(lambda total, weights, x: total + dot(_ZERO, regroup((weights, x)))), 2)
-    swap, distances = nested(shuffle_xor, 1), tuple(1 << i for i in range(share.lanes.bit_length() - 1))
-    merge = folded(device(lambda sums, distance: added(sums, swap(sums, distance))))
-    gather = device(lambda sums: merge(sums, distances))
+    add = repeat(device(lambda total, weights, x: total + dot(weights, x)), 2)
+    gather = warp_total(share.lanes)
     cells = tuple((0, line) for line in range(share.lines))
     return Method(tuple(range(rows)), device(lambda sums, x, weights: add(sums, weights, x)), gather, cells)
 

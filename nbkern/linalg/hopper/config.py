@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, fields
 from numbers import Integral
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -30,9 +30,6 @@ _MOST_SLOTS = 4
 _LARGEST_TILE = 256
 _REGISTER_FILE = 512
 """For a thread of each warpgroup together."""
-
-_OTHER_REGISTERS = 32
-"""What a consumer needs beside its sums."""
 
 
 def operand_size(dtype: np.dtype) -> int:
@@ -64,6 +61,8 @@ class GemmConfig:
     cluster: int = 1
     ping_pong: bool = False
     dtype: Any = "bfloat16"
+    other_registers: ClassVar[int] = 32
+    """What a consumer needs beside its sums."""
 
     def __post_init__(self) -> None:
         for name in (each.name for each in fields(self)[:-1]):
@@ -173,13 +172,13 @@ class GemmConfig:
         return self.slabs * self.tile_n // 2
 
     def spare_registers(self, promoted: bool) -> int:
-        return self.registers - self.sums - promoted * self.block_columns(promoted) // 2 - _OTHER_REGISTERS
+        return self.registers - self.sums - promoted * self.block_columns(promoted) // 2 - self.other_registers
 
     def block_columns(self, promoted: bool) -> int:
         """The columns of one `wgmma`. Promoted sums need room for a second copy of them."""
         for columns in self.tile_n, self.tile_n // math.gcd(2, self.tile_n // 16):
-            at_once = columns // 2 + _OTHER_REGISTERS
-            needed = self.sums + promoted * columns // 2 + _OTHER_REGISTERS
+            at_once = columns // 2 + self.other_registers
+            needed = self.sums + promoted * columns // 2 + self.other_registers
             if needed <= self.registers and at_once <= self._first_registers:
                 return columns
         why = ", as FP8, float32 and a long K are summed in two steps" * promoted

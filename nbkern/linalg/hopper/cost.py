@@ -124,7 +124,9 @@ def choose(problem: Problem, given: GemmConfig | None, promoted: bool, processor
         c_by_columns, b_along_k = by_columns(frame.c), addressable(transposed(frame.b))
         for config in [given] if given else candidates(frame.dtype, promoted):
             way, in_narrow_boxes = Exit.of(config, frame.c), config.tile_n % 64 and not b_along_k
-            if (c_by_columns and not way.turned) or (in_narrow_boxes and not given):
+            if (c_by_columns and not (way.turned and way.by_engine and way.itemsize == 2)) or (
+                in_narrow_boxes and not given
+            ):
                 continue
             most = min(
                 processors // (batch * config.cluster * math.prod(tile_counts(config, m, n))), k // (2 * config.tile_k)

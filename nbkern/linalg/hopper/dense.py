@@ -2,26 +2,21 @@
 
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any
-
-from numba import types
 
 from nbkern.dtypes import FP8
-from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.linalg.epilogue import FRAME, Epilogue, frame_of
+from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper import cost, results
 from nbkern.linalg.hopper.config import GemmConfig, always_promoted
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
+from nbkern.linalg.hopper.launch import GIVEN, launcher
 from nbkern.linalg.hopper.main_loop import warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
-from nbkern.linalg.hopper.order import order_of
-from nbkern.linalg.problem import A, B, C, Gemm, Problem, addressable, by_columns, pitch, transposed, turned
+from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, by_columns, transposed, turned
 from nbkern.linalg.split_k import in_parts
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.layout import Layout
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Kernel
-from nbkern.runtime.tensor_maps import tensor_maps
 
 _LONGEST_RUN = {4: 1 << 10, 2: 1 << 15}
 """By the result's size: the K beyond which the tensor cores' truncation would show in it."""
@@ -43,11 +38,11 @@ def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
         if lines.dtype != dtype or not _usable(lines):
             new = stand_in(lines, dtype, by_columns(lines) and not fp8, aligned=True)
             stand_ins[which] = new if which == A else transposed(new)
-    return through(problem, stand_ins, lambda usable: on_usable(usable, config, gpu))
+    return through(problem, stand_ins, partial(on_usable, config, gpu))
 
 
 def on_usable(
-    problem: Problem, config: GemmConfig | None, gpu: Device, pieces: tuple[int, int] = (1, 1), unit: float = 1
+    config: GemmConfig | None, gpu: Device, problem: Problem, pieces: tuple[int, int] = (1, 1), unit: float = 1
 ) -> Gemm:
     """For float32, each matrix of an operand is so many bfloat16 `pieces`, whose products are multiplied by `unit`."""
     config = config and replace(config, dtype=problem.dtype)
@@ -66,49 +61,25 @@ def _as_chosen(
     processors: int,
     problem: Problem,
 ) -> Gemm:
-    order, operands, maps, numbers = order_of(config, problem.sides, splits), [], [], []
-    blocks = config.cluster * min(order[0][0], processors // config.cluster)
+    operands, maps, numbers = [], [], []
     for which, lines in (A, problem.a), (B, transposed(problem.b)):
-        along_k = addressable(lines)
-        operands.append(operand := Operand.of(config, which, lines.dtype, along_k, pieces[which], promoted))
-        maps.append((_described(lines if along_k else transposed(lines), pieces[which]), operand.boxes(lines.shape[1])))
+        operands.append(operand := Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted))
+        maps.append(operand.maps(lines))
         numbers.append(operand.run_time(lines))
-    for_a, for_b = maps
-
-    def launcher(part: Problem) -> Gemm:
-        way = Exit.of(config, part.c)
-        kernel = _kernel(config, *operands, promoted, unit, Epilogue.of(part, 2), way)
-        launch = kernel.configure(blocks, config.threads, order, (tuple(numbers), frame_of(part)))
-        for_c = _described(transposed(part.c) if way.turned else part.c), (way.box,) * way.by_engine
-
-        def gemm(*words: int) -> None:
-            launch(
-                *words, tensor_maps(words[A], *for_a) + tensor_maps(words[B], *for_b) + tensor_maps(words[C], *for_c)
-            )
-
-        return gemm
-
-    return in_parts(problem, splits, launcher)
-
-
-def _described(matrices: Layout, pieces: int = 1) -> tuple[Any, ...]:
-    """For `tensor_maps`. A matrix's pieces follow each other without a gap."""
-    (batch, height, length), between, size = matrices.shape, pitch(matrices) or 0, matrices.dtype.itemsize
-    between = matrices.strides[1] if pieces > 1 else between + -between % PACK_BYTES
-    count = batch if matrices.strides[0] else 1
-    apart = matrices.strides[0] if count > 1 and pieces == 1 else height * between
-    return (count * pieces, height, length), (apart, between), size
+    kernel_for = partial(_kernel, config, *operands, promoted, unit)
+    return in_parts(problem, splits, partial(launcher, config, splits, processors, kernel_for, numbers, maps))
 
 
 @lru_cache(maxsize=256)
 def _kernel(
     config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float, epilogue: Epilogue, way: Exit
 ) -> Kernel:
+    maps_of_a = RESULT_MAP + way.by_engine
     return warp_specialized(
         config,
-        (loader(a, A, 0), loader(b, B, a.room)),
+        (loader(a, A, 0, maps_of_a), loader(b, B, a.room, 0)),
         multiplier(config, a, b, promoted, unit),
         results.finisher(config, epilogue, promoted, way),
-        types.Tuple((types.UniTuple(types.UniTuple(types.int32, 3), 2), FRAME)),
-        RESULT_MAP + way.by_engine,
+        GIVEN,
+        maps_of_a + 2,
     )

@@ -15,17 +15,17 @@ from nbkern.intrinsics.mma import transpose
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.shared import shared_load, shared_store
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX, map_at, show_to_engine, store_box, swizzled
-from nbkern.intrinsics.unroll import repeat
+from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.epilogue import RESULT, SIDES, Places
 from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
 from nbkern.linalg.hopper.order import OUTER
-from nbkern.linalg.problem import C, addressable, in_packs, transposed
+from nbkern.linalg.problem import C, addressable, by_columns, in_packs, transposed
 from nbkern.memory.layout import Layout
 
 FRAME_AT = 1
 """In a kernel's `given`."""
 
-RESULT_MAP = 4
+RESULT_MAP = 2
 
 _swizzled = device(swizzled)
 
@@ -46,8 +46,9 @@ class Exit(NamedTuple):
     @classmethod
     def of(cls, config: GemmConfig, c: Layout) -> "Exit":
         size, by_rows = c.dtype.itemsize, _whole_packs(c)
-        if size == 2 and not by_rows and _whole_packs(transposed(c)):
-            return cls(size, max(each for each in range(8, 65, 8) if config.tile_n % each == 0), True, True)
+        if not by_rows and ((packed := _whole_packs(transposed(c))) or by_columns(c)):
+            fitting = (each for each in range(8, WIDEST_BOX // size + 1, 8) if config.tile_n % each == 0)
+            return cls(size, max(fitting), packed, True)
         return cls(size, math.gcd(WIDEST_BOX // size, config.tile_n), by_rows, False)
 
     @property
@@ -80,9 +81,10 @@ def _by_engine(turned: bool) -> Function:
     return send
 
 
-def _by_hand(size: int, columns: int) -> Function:
-    """For a `c` that the copy engine cannot address. Lanes go along the rows."""
-    read, write, width = shared_load(unsigned(size), 1), store(size, 1, True), columns * size
+def _by_hand(way: Exit) -> Function:
+    """For a `c` that the copy engine cannot address. Lanes go along the rows, as they lie in memory."""
+    size, (width, rows), turned = way.itemsize, way.box, way.turned
+    read, write, columns = shared_load(unsigned(size), 1), store(size, 1, True), width // size
     firsts, rows_apart = tuple(range(0, columns, WARP)), max(WARP // columns, 1)
 
     @device
@@ -94,29 +96,39 @@ def _by_hand(size: int, columns: int) -> Function:
     @device
     def send(slot: Any, row: Any, column: Any, context: Any) -> None:
         tile, _, words, given, _ = context
-        lane, strides, (m, n, _) = u32(cuda.threadIdx.x & 31), given[FRAME_AT][RESULT], given[FRAME_AT][SIDES]
-        offset, end = i32(lane * size), i32(max(min(m - row, WARP_ROWS), 0) * width)
+        lane, (m, n, _) = u32(cuda.threadIdx.x & 31), given[FRAME_AT][SIDES]
+        apart, between, along = given[FRAME_AT][RESULT]
+        if turned:
+            row, column, m, n, between, along = column, row, n, m, along, between
+        offset, end = i32(lane * size), i32(max(min(m - row, rows), 0) * width)
         row, column = row + i32(lane // u32(columns)), column + i32(lane % u32(columns))
-        at = words[C] + tile[OUTER] * strides[0] + row * strides[1] + column * strides[2]
+        at = words[C] + tile[OUTER] * apart + row * between + column * along
         sync_warp()
         while offset < end:
-            move_row(firsts, slot, offset, at, strides[2], i32(n - column))
-            offset, at = i32(offset + rows_apart * width), at + rows_apart * strides[1]
+            move_row(firsts, slot, offset, at, along, i32(n - column))
+            offset, at = i32(offset + rows_apart * width), at + rows_apart * between
 
     return send
 
 
 def sender(way: Exit) -> Function:
     """`f(bits of each pair, the warp's first slot, a free one's offset, row, column, context)`."""
-    size, (width, _), write = way.itemsize, way.box, shared_store(unsigned(4), way.itemsize // 2)
-    places = tuple(place[::-1] for place in way.places) if way.turned else way.places
-    arrange = repeat(device((lambda bits: (transpose(bits[0]),)) if way.turned else lambda bits: bits))
+    size, (width, _), singly = way.itemsize, way.box, way.turned and way.itemsize == 4
+    places, write = way.places, shared_store(unsigned(4), 1 if way.turned else size // 2)
+    if singly:  # a pair's elements go to neighbouring rows
+        places, arrange = tuple((column + i, row) for row, column in places for i in range(2)), recut(1)
+    elif way.turned:
+        places, arrange = tuple(each[::-1] for each in places), repeat(device(lambda bits: (transpose(bits[0]),)))
+    else:
+        arrange = device(lambda results: results)
     put = repeat(device(lambda place, bits, at, slot: write(at ^ place[1] * size, slot + place[0] * width, bits)), 2)
-    move = _by_engine(way.turned) if way.by_engine else _by_hand(size, way.columns)
+    move = _by_engine(way.turned) if way.by_engine else _by_hand(way)
 
     @device
     def send(results: Any, slots: Any, offset: Any, row: Any, column: Any, context: Any) -> None:
         down, along = first_place()
+        if singly:
+            down, along = along, down
         put(places, arrange(results), u32(slots + _swizzled(u32(down * width + along * size), width)), offset)
         move(u32(slots + offset), row, column, context)
 

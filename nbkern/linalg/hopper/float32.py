@@ -1,10 +1,11 @@
 """float32 on the 16-bit tensor cores: each operand is exactly the sum of three bfloat16 pieces.
 
 Of the nine products of pieces, the three smallest are below float32's rounding. The pieces are scaled up, which makes
-them exact for subnormals too. A value too large for that, or not finite, raises a flag on the device, and then the
-tiled kernel computes the product in place of the tensor cores.
+them exact for subnormals too. A value too large for that, or not finite, raises a flag on the device, and then
+another kernel computes the product from the operands as they were given.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -24,7 +25,7 @@ from nbkern.linalg.epilogue import STRIDES
 from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.pieces import PIECES
-from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, by_columns, in_packs, transposed
+from nbkern.linalg.problem import GUARD, A, B, Gemm, Planner, Problem, by_columns, in_packs, transposed
 from nbkern.linalg.stand_ins import stand_in
 from nbkern.linalg.strips import joined, strips
 from nbkern.memory.allocation import zeroed
@@ -43,6 +44,9 @@ _RUN, _THREADS = 8, 256
 _FLAG = dense_layout((), INT32)
 _SHORTEST_HALF = 512
 
+Places = tuple[int, ...]
+"""The operands that are split: `a`, or both."""
+
 
 def _pieces_of(lines: Layout) -> tuple[Layout, int]:
     """The first piece of each matrix, and how many there are."""
@@ -60,43 +64,50 @@ def _room(lines: Layout) -> int:
     return count * _matrix_bytes(first) * (first.shape[0] if first.strides[0] else 1)
 
 
-def _rooms(problem: Problem) -> tuple[int, int]:
-    return _room(problem.a), _room(transposed(problem.b))
+def _lines(problem: Problem, place: int) -> Layout:
+    return problem.a if place == A else transposed(problem.b)
 
 
-def fits(problem: Problem) -> bool:
-    """Whether halving the batch, m and n can bring the pieces within the workspace."""
+def _rooms(problem: Problem, places: Places) -> list[int]:
+    return [_room(_lines(problem, place)) for place in places]
+
+
+def fits(problem: Problem, places: Places) -> bool:
+    """Whether halving the batch, m and n can bring the pieces of these operands within the workspace."""
     for axis, most in enumerate((1, 2 * _SHORTEST_HALF, 2 * _SHORTEST_HALF)):
         problem, _ = cut(problem, axis, 0, min(problem.c.shape[axis], most))
-    return sum(_rooms(problem)) <= MOST_WORKSPACE
+    return sum(_rooms(problem, places)) <= MOST_WORKSPACE
 
 
-def _in_halves(problem: Problem, planner: Planner) -> Gemm:
+def _in_halves(problem: Problem, places: Places, planner: Planner) -> Gemm:
     batch, m, n, _ = problem.sides
-    axis, unit = (0, 1) if batch > 1 else (1 if m >= n else 2, _SHORTEST_HALF)
+    axis, unit = (0, 1) if batch > 1 else (1 if m >= n or B not in places else 2, _SHORTEST_HALF)
     length = problem.c.shape[axis]
     return in_cuts(problem, axis, (0, length // (2 * unit) * unit, length), planner)
 
 
-def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
-    """For a problem that `fits`."""
-    operands, (a_room, b_room) = (problem.a, transposed(problem.b)), _rooms(problem)
-    if a_room + b_room > MOST_WORKSPACE:
-        return _in_halves(problem, partial(plan, config=config, gpu=gpu))
-    (a, a_count), (b, b_count) = map(_pieces_of, operands)
-    split_a, split_b = map(_splitter, operands)
-    in_pieces = problem.replacing({A: a, B: transposed(b)})
-    fast = dense.on_usable(in_pieces, config, gpu, (a_count, b_count), float(_RAISED) ** -2)
-    exact = tiled.plan(problem, gpu)
+def in_pieces(places: Places, on_pieces: Callable[..., Gemm], as_given: Planner, problem: Problem) -> Gemm:
+    """For a problem that `fits`. `on_pieces` also takes each operand's number of pieces, and their products' unit."""
+    rooms = _rooms(problem, places)
+    if sum(rooms) > MOST_WORKSPACE:
+        return _in_halves(problem, places, partial(in_pieces, places, on_pieces, as_given))
+    operands = [_lines(problem, place) for place in places]
+    (firsts, counts), splitters = zip(*map(_pieces_of, operands), strict=True), [*map(_splitter, operands)]
+    stand_ins = {place: each if place == A else transposed(each) for place, each in zip(places, firsts, strict=True)}
+    fast, exact = on_pieces(problem.replacing(stand_ins), counts, float(_RAISED) ** -len(places)), as_given(problem)
 
     def gemm(*words: int) -> None:
-        a, b, flag = Allocation(a_room), Allocation(b_room), zeroed(_FLAG)
-        split_a(words[A], a.address, flag.address)
-        split_b(words[B], b.address, flag.address)
-        fast(a.address, b.address, *words[C:GUARD], flag.address)
+        pieces, flag = [*map(Allocation, rooms)], zeroed(_FLAG)
+        for split, source, target in zip(splitters, words, pieces, strict=False):
+            split(source, target.address, flag.address)
+        fast(*(each.address for each in pieces), *words[len(pieces) : GUARD], flag.address)
         exact(*words[:GUARD], flag.address + 1)
 
     return gemm
+
+
+def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
+    return in_pieces((A, B), partial(dense.on_usable, config, gpu), partial(tiled.plan, gpu=gpu), problem)
 
 
 def _splitter(lines: Layout) -> Launch:

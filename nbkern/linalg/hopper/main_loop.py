@@ -58,7 +58,7 @@ def warp_specialized(
 ) -> Kernel:
     """A kernel of `(words, order, given, maps)`, where `given` is whatever the hooks need, of that Numba type.
 
-    Each loader, `(stage, barrier, tile, step, rank, given, maps)`, runs on one thread and arrives once at the barrier.
+    Each loader, `(stage, barrier, step, (tile, rank, words, given, maps))`, runs on one thread, and arrives once.
     """
     stages, stage_bytes, cluster, barriers_at = config.stages, config.stage_bytes, config.cluster, config.barriers_at
     consumers, team_warps, ping_pong = config.consumer_warps, config.team_warps, config.ping_pong
@@ -73,11 +73,9 @@ def warp_specialized(
 
     def by_its_producer(load: Function) -> Function:
         @device
-        def maybe(
-            owner: Any, producer: Any, stage: Any, barrier: Any, tile: Any, step: Any, rank: Any, given: Any, maps: Any
-        ) -> None:
+        def maybe(owner: Any, producer: Any, stage: Any, barrier: Any, step: Any, context: Any) -> None:
             if owner == producer:
-                load(stage, barrier, tile, step, rank, given, maps)
+                load(stage, barrier, step, context)
 
         return maybe
 
@@ -105,14 +103,14 @@ def warp_specialized(
         return u32(block // u32(cluster)), u32(u32(cuda.gridDim.x) // u32(cluster)), u32(block % u32(cluster))
 
     @device
-    def produce(producer: Any, tiles: Any, order: Any, given: Any, maps: Any) -> None:
+    def produce(producer: Any, tiles: Any, words: Any, order: Any, given: Any, maps: Any) -> None:
         (index, stride, rank), place = first_tile(), (u32(0), u32(0))
         while index < tiles:
-            tile, step = locate(index, rank, order), u32(0)
+            context, step = (locate(index, rank, order), rank, words, given, maps), u32(0)
             while step < order[0][1]:
                 wait(barrier_of(empty_at, place[0]), place[1] ^ 1)
                 stage = u32(shared_start() + place[0] * stage_bytes)
-                load_all(owners, producer, stage, barrier_of(barriers_at, place[0]), tile, step, rank, given, maps)
+                load_all(owners, producer, stage, barrier_of(barriers_at, place[0]), step, context)
                 place, step = following(place), u32(step + 1)
             index = u32(index + stride)
         for _ in range(stages * (cluster > 1)):  # the block must outlive the other's arrivals at its barriers
@@ -189,7 +187,7 @@ def warp_specialized(
             if hands_over:
                 give_registers()
             if warp < consumers + producers and elected():
-                produce(u32(warp - consumers), tiles, order, given, maps)
+                produce(u32(warp - consumers), tiles, words, order, given, maps)
         else:
             if hands_over:
                 take_registers()

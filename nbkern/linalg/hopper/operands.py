@@ -13,15 +13,12 @@ from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, multicas
 from nbkern.intrinsics.unroll import repeat
 from nbkern.intrinsics.wgmma import ROWS, Tile, await_all_but_last, begin, commit, padded
 from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.hopper.launch import OPERANDS_AT, Maps, described
 from nbkern.linalg.hopper.main_loop import Multiplier
 from nbkern.linalg.hopper.order import BATCH, COLUMN, FIRST_K, ROW
 from nbkern.linalg.pieces import products_of
-from nbkern.linalg.problem import A, B
+from nbkern.linalg.problem import A, B, transposed
 from nbkern.memory.layout import Layout
-
-OPERANDS_AT = 0
-"""In a kernel's `given`. Each operand has its `run_time` numbers there, and two tensor maps: the second is for the
-last tile along its lines."""
 
 
 class Operand(NamedTuple):
@@ -48,9 +45,12 @@ class Operand(NamedTuple):
         return (lines - 1) % self.tile.lines + 1 if self.tile.along_k and self.blocks == 1 else self.tile.lines
 
     def boxes(self, lines: int) -> tuple[tuple[int, int], ...]:
-        """The width and rows of each tensor map's."""
+        """The width and rows of each tensor map's. The second map is for the last tile."""
         tiles = self.tile, self.tile._replace(lines=self.last_lines(lines))
         return tuple((each.width, each.box_rows // self.blocks) for each in tiles)
+
+    def maps(self, lines: Layout) -> Maps:
+        return described(lines if self.tile.along_k else transposed(lines), self.pieces), self.boxes(lines.shape[1])
 
     def run_time(self, matrices: Layout) -> tuple[int, int, int]:
         """The step through the batch, the last tile's first line, and that tile's bytes in a stage."""
@@ -63,7 +63,7 @@ class Operand(NamedTuple):
         )
 
 
-def loader(operand: Operand, which: int, offset: int) -> Function:
+def loader(operand: Operand, which: int, offset: int, first_map: int) -> Function:
     tile, blocks = operand.tile, operand.blocks
     along_k, depth, rows, width = tile.along_k, tile.depth, tile.box_rows // blocks, tile.width
     boxes = tuple(
@@ -83,13 +83,14 @@ def loader(operand: Operand, which: int, offset: int) -> Function:
     copy_all = repeat(copy)
 
     @device
-    def load(stage: Any, barrier: Any, place: Any, step: Any, rank: Any, given: Any, maps: Any) -> None:
+    def load(stage: Any, barrier: Any, step: Any, context: Any) -> None:
+        place, rank, _, given, maps = context
         k, own = i32(place[FIRST_K] + step * depth), i32(rank * rows if blocks > 1 else 0)
         x, y = (k, place[side]) if along_k else (place[side], k)
         batch_step, last_line, last_size = given[OPERANDS_AT][which]
         last = place[side] >= last_line
         announce(barrier, last_size if last else size)
-        source = map_at(maps, 2 * which + last)
+        source = map_at(maps, first_map + last)
         copy_all(boxes, stage + own * width, source, barrier, x, y + own, place[BATCH] * batch_step)
 
     return load

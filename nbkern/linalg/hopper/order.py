@@ -21,7 +21,7 @@ def tile_counts(config: GemmConfig, m: int, n: int) -> tuple[int, int]:
     return -(-m // (config.tile_m * config.cluster)), -(-n // config.tile_n)
 
 
-def order_of(config: GemmConfig, sides: tuple[int, int, int, int], splits: int) -> tuple[Any, ...]:
+def order_of(config: GemmConfig, sides: tuple[int, ...], splits: int) -> tuple[Any, ...]:
     """It starts with the number of tiles, and the steps that each takes."""
     batch, m, n, k = sides
     down, across = tile_counts(config, m, n)

@@ -1,0 +1,55 @@
+"""What a warp-specialized kernel is given: numbers, and the tensor maps of `b`, `c` and `a`, in that order."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numba import types
+
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.linalg.epilogue import FRAME, Epilogue, frame_of
+from nbkern.linalg.hopper.config import GemmConfig
+from nbkern.linalg.hopper.exits import Exit
+from nbkern.linalg.hopper.order import order_of
+from nbkern.linalg.problem import A, B, C, Gemm, Problem, pitch, transposed
+from nbkern.memory.layout import Layout
+from nbkern.runtime.kernel import Kernel
+from nbkern.runtime.tensor_maps import tensor_maps
+
+GIVEN = types.Tuple((types.UniTuple(types.UniTuple(types.int32, 3), 2), FRAME))
+OPERANDS_AT = 0
+"""In `given`, where each operand has three numbers for its loader."""
+
+Maps = tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]
+"""What `tensor_maps` takes after an address."""
+
+
+def described(matrices: Layout, pieces: int = 1) -> tuple[Any, ...]:
+    """For `tensor_maps`. A matrix's pieces follow each other without a gap."""
+    (batch, height, length), between, size = matrices.shape, pitch(matrices) or 0, matrices.dtype.itemsize
+    between = matrices.strides[1] if pieces > 1 else between + -between % PACK_BYTES
+    count = batch if matrices.strides[0] else 1
+    apart = matrices.strides[0] if count > 1 and pieces == 1 else height * between
+    return (count * pieces, height, length), (apart, between), size
+
+
+def launcher(
+    config: GemmConfig,
+    splits: int,
+    processors: int,
+    kernel_for: Callable[[Epilogue, Exit], Kernel],
+    numbers: Sequence[tuple[int, int, int]],
+    maps: Sequence[Maps],
+    part: Problem,
+) -> Gemm:
+    """For a `part` as `in_parts` makes it."""
+    (outer, *sides), way, (for_a, for_b) = part.sides, Exit.of(config, part.c), maps
+    order = order_of(config, (outer // splits, *sides), splits)
+    blocks = config.cluster * min(order[0][0], processors // config.cluster)
+    kernel = kernel_for(Epilogue.of(part, 2), way)
+    launch = kernel.configure(blocks, config.threads, order, (tuple(numbers), frame_of(part)))
+    for_c = described(transposed(part.c) if way.turned else part.c), (way.box,) * way.by_engine
+
+    def gemm(*words: int) -> None:
+        launch(*words, tensor_maps(words[B], *for_b) + tensor_maps(words[C], *for_c) + tensor_maps(words[A], *for_a))
+
+    return gemm

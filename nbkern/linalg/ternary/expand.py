@@ -1,0 +1,71 @@
+"""Units to a dense matrix. A warp decodes a unit."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numba import cuda, types
+
+from nbkern.dtypes import FLOAT32
+from nbkern.intrinsics.convert import encoder
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.division import DIVISOR, divide, divisor
+from nbkern.intrinsics.packs import PACK_BYTES, load, store
+from nbkern.intrinsics.unroll import recut, repeat
+from nbkern.linalg.ternary.units import (
+    BLOCK,
+    DECODED,
+    RUN,
+    UNIT_BYTES,
+    UNIT_ROWS,
+    chunk_at,
+    run_starts,
+    scales_at,
+    scales_of,
+    two_rows,
+    units_down,
+)
+from nbkern.memory.array import Array
+from nbkern.runtime.kernel import Kernel
+
+_WARPS = 4
+
+
+def expand(units: Array, into: Array) -> None:
+    """For an array with aligned rows."""
+    (n, k), down = into.shape, units_down(into.shape[0])
+    if count := down * k // BLOCK:
+        kernel = _kernel(into.dtype)
+        launch = kernel.configure(-(-count // _WARPS), kernel.threads, n, into.strides[0], down, divisor(k // BLOCK))
+        launch(units.address, into.address)
+
+
+@cache
+def _kernel(dtype: np.dtype) -> Kernel:
+    size, encode, read_codes, read_scales = dtype.itemsize, encoder(dtype, FLOAT32), load(4, 4), load(4, 1)
+    count = PACK_BYTES // size
+    starts, in_packs, write = run_starts(count), recut(count), store(size, count, True)
+    scaled = repeat(device(lambda value, scale: encode(value * scale)))
+    write_row = repeat(device(lambda start, pack, at, inside: write(at + start * size, pack, inside)), 2)
+
+    @device
+    def write_half(row: Any, values: Any, scale: Any, at: Any, between: Any, left: Any) -> None:
+        write_row(starts, in_packs((scaled(values, scale),)), at + row * between, row < left)
+
+    write_halves = repeat(write_half, 3)
+
+    @cuda.jit
+    def expand_ternary(words: Any, n: Any, between: Any, down: Any, across: Any) -> None:
+        unit, block = divide(cuda.blockIdx.x * _WARPS + (cuda.threadIdx.x >> 5), across)
+        if unit < down:
+            g, t = cuda.threadIdx.x >> 2 & 7, cuda.threadIdx.x & 3
+            at, row = words[0] + (block * down + unit) * UNIT_BYTES, unit * UNIT_ROWS + g
+            values, scales = (
+                two_rows(read_codes(at + chunk_at(g, t))),
+                scales_of(read_scales(at + scales_at(g))[0], DECODED),
+            )
+            write_halves(
+                (0, 8), values, scales, words[1] + row * between + (block * BLOCK + t * RUN) * size, between, n - row
+            )
+
+    return Kernel(expand_ternary, 2, (*[types.int64] * 3, DIVISOR), 32 * _WARPS)
