@@ -35,10 +35,10 @@ _methods.bind()
 # Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
     "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError",
-    "OutOfMemoryError", "TernaryWeight", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add", "cast",
-    "cast_many", "concatenate", "contrastive_loss", "copy", "cross_entropy", "current_stream", "device", "device_info",
-    "divide", "empty", "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm", "linear",
-    "log", "matmul", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad",
+    "OutOfMemoryError", "TernaryWeight", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add",
+    "cast", "cast_many", "concatenate", "contrastive_loss", "copy", "cross_entropy", "current_stream", "device",
+    "device_info", "divide", "empty", "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm",
+    "linear", "log", "matmul", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad",
     "rms_norm", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "synchronize",
     "to_device", "to_host", "zeros",
 ]  # fmt: skip

@@ -72,6 +72,20 @@ def normal(*shapes, dtype="float32"):
     return [noise(shape, dtype, seed) for seed, shape in enumerate(shapes)]
 
 
+def ternary(n, k, seed=0, block=128):
+    """A float32 matrix that a TernaryWeight holds exactly."""
+    random = np.random.default_rng(seed)
+    scales = random.uniform(0.01, 2, (n, k // block)).astype("f2").astype("f4")
+    return random.integers(-1, 2, (n, k), np.int8) * scales.repeat(block, 1)
+
+
+def ternary_blocks(matrix):
+    """Of such a matrix, in the format tq2_0_g128. On the simulator, `quantize` takes much longer."""
+    blocks = matrix.reshape(-1, 128)
+    codes = (np.sign(blocks) + 1).astype("u1").reshape(-1, 32, 4) << np.uint8([0, 2, 4, 6])
+    return np.hstack([codes.sum(2, "u1"), np.abs(blocks).max(1, keepdims=True).astype("<f2").view("u1")])
+
+
 def map_arrays(function, args, keywords):
     def apply(value):
         return function(value) if isinstance(value, np.ndarray) else value

@@ -11,7 +11,7 @@ from support import run_python
 
 import nbkern as nk
 from nbkern.cli import UsageError, demo, images, main
-from nbkern.cli.bench import report
+from nbkern.cli.bench import chart, report
 
 NO_GPU = {"NUMBA_ENABLE_CUDASIM": None, "CUDA_VISIBLE_DEVICES": ""}
 PIXELS = np.random.default_rng(0).integers(0, 256, (11, 13, 3), np.uint8)
@@ -106,12 +106,18 @@ def test_bench_chooses_rows(capsys):
 
 
 def test_reports_merge_only_with_their_own_kind(tmp_path, capsys):
+    def plot(results):
+        chart.plot(results, tmp_path / "chart.png")
+        return Image.open(tmp_path / "chart.png").copy()
+
     path, first = tmp_path / "report.json", report.resume(None)
     row = {
         "clock": "wall",
         "time": 2.0,
         "floor": 1.0,
         "peers": {"torch": 8.0, "cupy": None},
+        "against": "torch",
+        "curve": None,
         "target": "1x",
         "met": True,
     }
@@ -119,8 +125,10 @@ def test_reports_merge_only_with_their_own_kind(tmp_path, capsys):
     report.save(first, path)
     report.show(report.resume(path))
     assert re.search(r"Calls: add.*50%.*cupy absent.*4.00x.*met", capsys.readouterr().out)
-    report.plot(first, tmp_path / "chart.png")
-    assert Image.open(tmp_path / "chart.png").width > 500
+    bars = plot(first)
+    for m in 1, 2:
+        first["rows"][f"Sweep: {m}"] = row | {"peers": {"torch": 8.0, "torch.int4": 4.0}, "curve": ["N = 8", m]}
+    assert 100 < bars.height < plot(first).height
     for text, words in (json.dumps(first | {"source": "other"}), "another commit"), ("[", "not a benchmark report"):
         path.write_text(text)
         with pytest.raises(UsageError, match=words):

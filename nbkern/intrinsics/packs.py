@@ -27,7 +27,7 @@ def _words(itemsize: int, count: int) -> tuple[ir.VectorType, int]:
     return ir.VectorType(ir.IntType(8 * size), itemsize * count // size), size // itemsize
 
 
-def _check_alignment(address: int, size: int) -> None:
+def check_alignment(address: int, size: int) -> None:
     if address % size:
         raise RuntimeError(f"misaligned {size}-byte access at {address:#x}")
 
@@ -91,7 +91,7 @@ def load(
     def twin(address: int, condition: bool = True) -> tuple[int, ...]:
         if not condition:
             return (_ARBITRARY if fill is None else fill,) * count
-        _check_alignment(address, itemsize * count)
+        check_alignment(address, itemsize * count)
         return struct.unpack(layout, ctypes.string_at(int(address), itemsize * count))
 
     return typed(result, (types.int64, *[types.boolean] * guarded), emit, twin)
@@ -118,7 +118,7 @@ def store(itemsize: int, count: int, guarded: bool = False, last: bool = False) 
 
     def twin(address: int, pack: Sequence[int], condition: bool = True) -> None:
         if condition:
-            _check_alignment(address, itemsize * count)
+            check_alignment(address, itemsize * count)
             ctypes.memmove(int(address), struct.pack(layout, *pack), itemsize * count)
 
     return typed(types.void, (types.int64, pack_type, *[types.boolean] * guarded), emit, twin)

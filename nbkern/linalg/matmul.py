@@ -91,7 +91,7 @@ def linear(
     config: GemmConfig | None = None,
     out: Any = None,
 ) -> Any:
-    """`x @ weight.T + bias` for a `weight` of shape (N, K), which may be a `TernaryWeight`, with `matmul`'s keywords."""
+    """`x @ weight.T + bias` for an (N, K) array or `TernaryWeight`, with `matmul`'s keywords."""
     options = activation, out_dtype, precision, backend, config
     if isinstance(weight, TernaryWeight):
         weight = weight._units

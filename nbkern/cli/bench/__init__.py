@@ -9,6 +9,7 @@ from rich.progress import Progress
 import nbkern as nk
 from nbkern.cli import UsageError, require_writable
 from nbkern.cli.bench import report
+from nbkern.cli.bench.chart import plot
 from nbkern.cli.bench.measure import measure
 from nbkern.cli.bench.rows import ROWS
 from nbkern.reference.accuracy import AccuracyError
@@ -48,5 +49,5 @@ def run(options: argparse.Namespace) -> int:
             progress.advance(task)
     report.show(results)
     if options.plot:
-        report.plot(results, options.plot)
+        plot(results, options.plot)
     return wrong

@@ -13,7 +13,7 @@ import numpy as np
 import nbkern as nk
 
 _NOISE = (1 << 22) + 7
-_ROTATED_BYTES = 256 << 20
+ROTATED_BYTES = 256 << 20
 """Several times the largest L2 cache."""
 
 
@@ -49,6 +49,10 @@ class Row:
     of_floor: float = 0
     wall: bool = False
     keep_results: bool = False
+    against: str | None = None
+    """The peer that the target and the speed-up refer to, if not the fastest."""
+    curve: tuple[str, int] | None = None
+    """For a row that is charted as a point: its chart's title, and its M."""
 
     @property
     def title(self) -> str:
@@ -79,7 +83,7 @@ def random_array(shape: Sequence[int], dtype: str, seed: int = 0) -> nk.Array:
 def rotation(shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> list[list[nk.Array]]:
     """Enough sets of inputs that none is still in the L2 cache when its turn comes again."""
     sets: list[list[nk.Array]] = []
-    while len(sets) < 64 and sum(array.nbytes for each in sets for array in each) < _ROTATED_BYTES:
+    while len(sets) < 64 and sum(array.nbytes for each in sets for array in each) < ROTATED_BYTES:
         seed = len(sets) * len(shapes)
         sets.append([random_array(*each, seed + i) for i, each in enumerate(zip(shapes, dtypes, strict=True))])
     return sets

@@ -41,13 +41,16 @@ def measure(row: Row) -> dict[str, Any]:
     parts = {name: 1e6 * times.pop(name) for name in case.overlapped}
     floor = max([floor, *parts.values()])
     ours, peers = 1e6 * times.pop("nbkern"), {name: 1e6 * seconds for name, seconds in times.items()}
-    fast_enough = (not peers or min(peers.values()) / ours >= row.times_peer) and floor / ours >= row.of_floor
+    against = (row.against or min(peers, key=peers.__getitem__)) if peers else None
+    fast_enough = (not against or peers[against] / ours >= row.times_peer) and floor / ours >= row.of_floor
     return {
         "clock": "wall" if row.wall else "device",
         "time": ours,
         "floor": floor or None,
         "parts": parts,
         "peers": {name: peers.get(name) for name in case.peers},
+        "against": against,
+        "curve": row.curve,
         "target": f"{row.of_floor:.0%} of floor" if row.of_floor else f"{row.times_peer:g}x",
         "met": fast_enough if peers or row.of_floor else None,
     }

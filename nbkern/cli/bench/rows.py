@@ -8,6 +8,7 @@ from nbkern.cli.bench import (
     optimizer_rows,
     reduction_rows,
     stream_rows,
+    ternary_rows,
 )
 
 ROWS = [
@@ -18,4 +19,5 @@ ROWS = [
     *reduction_rows.ROWS,
     *optimizer_rows.ROWS,
     *matmul_rows.ROWS,
+    *ternary_rows.ROWS,
 ]

@@ -1,9 +1,11 @@
 """The shape of the warp-specialized kernel, and what follows from it."""
 
+import contextlib
 import math
 from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -90,6 +92,15 @@ class GemmConfig:
                 f"GemmConfig: {self.stages} stages of {self.tile_m} x {self.tile_n} x {self.tile_k} {self.dtype} need "
                 f"{self.shared_bytes:,} bytes of shared memory; a block has {MOST_SHARED_BYTES:,}"
             )
+
+    @classmethod
+    def with_most_stages(cls, m: int, n: int, k: int, warps: int, cluster: int, ping_pong: bool, dtype: Any) -> Self:
+        """For so many consumer warps."""
+        make = partial(cls, m, n, k, producer_warps=4 if warps > 4 else 1, consumer_warps=warps)
+        for stages in range(MOST_STAGES, 1, -1):
+            with contextlib.suppress(ValueError):
+                return make(stages, cluster=cluster, ping_pong=ping_pong, dtype=dtype)
+        return make(1, cluster=cluster, ping_pong=ping_pong, dtype=dtype)
 
     def _require(self, name: str, allowed: Any, why: str = "") -> None:
         if getattr(self, name) not in allowed:

@@ -13,7 +13,7 @@ import numpy as np
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper.config import MOST_STAGES, GemmConfig, operand_size
+from nbkern.linalg.hopper.config import GemmConfig, operand_size
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.order import tile_counts
 from nbkern.linalg.hopper.results import holds_results
@@ -48,14 +48,12 @@ _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 
 @cache
 def candidates(dtype: np.dtype, promoted: bool) -> list[GemmConfig]:
-    """Each has as many stages as fit."""
-    found, tile_k = [], WIDEST_BOX // operand_size(dtype)
+    tile_k = WIDEST_BOX // operand_size(dtype)
     shapes = [(each, False) for each in _SMALL + _LARGE * (dtype != FLOAT32) + _UNPROMOTED * (not promoted)]
+    found = []
     for (m, n, warps, cluster), turns in shapes + [(each, True) for each in _PING_PONG * (not promoted)]:
-        for stages in range(MOST_STAGES, 0, -1):
-            with contextlib.suppress(ValueError):
-                found.append(GemmConfig(m, n, tile_k, stages, 4 if warps > 4 else 1, warps, cluster, turns, dtype))
-                break
+        with contextlib.suppress(ValueError):
+            found.append(GemmConfig.with_most_stages(m, n, tile_k, warps, cluster, turns, dtype))
     return found
 
 
@@ -81,8 +79,10 @@ def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def _finishing(config: GemmConfig, epilogue: Epilogue, way: Exit, promoted: bool) -> tuple[float, float]:
+def finishing(config: GemmConfig, epilogue: Epilogue, way: Exit, promoted: bool, splits: int) -> tuple[float, float]:
     """A tile's epilogue, and the part of it that holding hides. It is endless if it would spill registers."""
+    if splits > 1:
+        epilogue, way = Epilogue(FLOAT32, FLOAT32, None, (), epilogue.together), Exit.of(config, _PARTS)
     cells, heavy = config.tile_m * config.tile_n, epilogue.activation not in (None, "relu")
     spilled = max(16 * (epilogue.term_bytes + heavy) - 8, 32 * heavy) - config.spare_registers(promoted)
     if spilled > 0:
@@ -95,20 +95,22 @@ def _finishing(config: GemmConfig, epilogue: Epilogue, way: Exit, promoted: bool
     return storing + rest, hidden
 
 
+def merging(splits: int, results: int) -> float:
+    return (_MERGE + splits * results * FLOAT32.itemsize / _MERGE_RATE) * (splits > 1)
+
+
 def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
-    (batch, m, n, k), epilogue = work.sides, work.epilogue
-    if splits > 1:
-        epilogue, way = Epilogue(FLOAT32, FLOAT32, None, (), epilogue.together), Exit.of(config, _PARTS)
+    batch, m, n, k = work.sides
     tiles = batch * splits * config.cluster * math.prod(tile_counts(config, m, n))
     waves, steps = -(-tiles // work.processors), -(-k // (config.tile_k * splits))
     main = steps * _step(work, config, tiles, waves) + _TILE + _CLUSTER * (config.cluster > 1)
-    finishing, hidden = _finishing(config, epilogue, way, work.promoted)
-    each = max(main, (main + _BESIDE * finishing) / 2) if config.ping_pong else main + finishing - hidden
-    written = batch * splits * m * n * way.itemsize
+    finish, hidden = finishing(config, work.epilogue, way, work.promoted, splits)
+    each = max(main, (main + _BESIDE * finish) / 2) if config.ping_pong else main + finish - hidden
+    written = batch * splits * m * n * (FLOAT32.itemsize if splits > 1 else way.itemsize)
     moving = (batch * (m + n) * k * config.itemsize + written) / _MEMORY_RATE
-    computing = (waves - 1) * each + main + finishing * (_ALONE if config.ping_pong else 1)
+    computing = (waves - 1) * each + main + finish * (_ALONE if config.ping_pong else 1)
     overlapped = (computing**6 + moving**6) ** (1 / 6)  # nearly the greater
-    return overlapped + (_MERGE + written / _MERGE_RATE) * (splits > 1)
+    return overlapped + merging(splits, batch * m * n)
 
 
 def _work(problem: Problem, promoted: bool, processors: int) -> _Work:

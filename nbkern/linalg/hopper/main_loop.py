@@ -11,8 +11,10 @@ from nbkern.intrinsics.barriers import (
     BARRIER_BYTES,
     arrive,
     arrive_in_cluster,
+    await_previous,
     create,
     elected,
+    let_next_start,
     publish,
     sync_cluster,
     wait,
@@ -28,6 +30,8 @@ from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
 from nbkern.linalg.hopper.order import ORDER, locator
 from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
+
+EARLY = 2
 
 
 class Multiplier(NamedTuple):
@@ -67,6 +71,7 @@ def warp_specialized(
     turn_at = empty_at + stages * BARRIER_BYTES
     (zeros, add, settle, lags), (prepare, finish, send, parts, no_results) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
+    early = EARLY
     hands_over = config.hands_over_registers
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -182,6 +187,10 @@ def warp_specialized(
             sync_cluster()
         else:
             cuda.syncthreads()
+        if early > 1:
+            let_next_start()
+        if early:
+            await_previous()
         tiles = u32(0 if called_off(words) else order[0][0])
         if warp >= consumers:
             if hands_over:

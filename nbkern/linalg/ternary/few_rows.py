@@ -12,16 +12,14 @@ from numba import cuda, types
 
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.architecture import EARLY_START, architecture
-from nbkern.intrinsics.barriers import await_previous, elected, let_next_start
+from nbkern.intrinsics.barriers import await_previous, let_next_start, sync_warp
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.numbers import total
-from nbkern.intrinsics.packs import load
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.shuffle import shuffle_index
-from nbkern.intrinsics.tensor_copy import prefetch
 from nbkern.intrinsics.unroll import repeat
 from nbkern.linalg.epilogue import (
     FRAME,
@@ -34,27 +32,20 @@ from nbkern.linalg.epilogue import (
     frame_of,
     writer,
 )
-from nbkern.linalg.problem import WORDS, A, B, Gemm, Problem
+from nbkern.linalg.problem import GUARD, WORDS, A, B, Gemm, Problem
 from nbkern.linalg.split_k import in_parts
+from nbkern.linalg.ternary import feeds
+from nbkern.linalg.ternary.feeds import Step
 from nbkern.linalg.ternary.methods import Method
 from nbkern.linalg.ternary.units import (
-    BLOCK,
     DECODED,
-    RUN,
     UNIT_BYTES,
     UNIT_ROWS,
-    chunk_at,
     scaled_adder,
-    scales_at,
     scales_of,
     units_down,
 )
 from nbkern.runtime.kernel import Kernel
-
-_AHEAD_BYTES = 128 << 10
-"""Of a block's weights, that are on their way into the L2 cache before it needs them."""
-_EARLY = True
-_LAST = True
 
 _ZERO = np.float32(0)
 
@@ -63,8 +54,16 @@ class Shape(NamedTuple):
     rows: int
     units: int
     warps: int
+    stages: int = 0
+    left: int = 1
     splits: int = 1
-    registers: int | None = None
+    registers: int | None = 128
+    ahead: int = 0
+    bulk: bool = True
+    eager: int = 99
+    pad: int = 1
+    least: int = 0
+    trace: bool = False
 
     @property
     def width(self) -> int:
@@ -75,6 +74,18 @@ class Shape(NamedTuple):
         """Bytes between rows of sums in shared memory. The four spare ones put a warp's in different banks."""
         return 4 * (self.width + 4)
 
+    def room(self, step: Step) -> int:
+        """A warp's bytes of shared memory: its ring, and in the end its sums."""
+        return max(self.stages * step.stage_bytes, (self.rows + -self.rows % step.group) * self.pitch)
+
+
+from nbkern.intrinsics.define import instruction
+from nbkern.intrinsics.packs import store
+
+_now = instruction("mov.u32 $0, %globaltimer_lo;", (), lambda: 0, types.uint32)
+_sm = instruction("mov.u32 $0, %smid;", (), lambda: 0, types.uint32)
+_put4 = store(4, 4, True)
+
 
 def plan(problem: Problem, method: Method, shape: Shape) -> Gemm:
     """For an x that is `addressable`."""
@@ -84,20 +95,22 @@ def plan(problem: Problem, method: Method, shape: Shape) -> Gemm:
 
     def launch(part: Problem) -> Gemm:
         kernel = _kernel(method, problem.a.dtype.itemsize, shape._replace(splits=1), Epilogue.of(part))
-        fixed = frame_of(part), problem.a.strides, units_down(n) * UNIT_BYTES, *counts
-        return kernel.configure(batch * shape.splits * down * across, kernel.threads, *fixed)
+        blocks = batch * shape.splits * down * across
+        fixed = frame_of(part), problem.a.strides, units_down(n) * UNIT_BYTES, blocks, *counts
+        return kernel.configure(blocks + -blocks % shape.pad, kernel.threads, *fixed)
 
     return in_parts(problem, shape.splits, launch)
 
 
-def _finisher(shape: Shape, epilogue: Epilogue) -> Function:
-    """Each thread adds the warps' sums for some rows of one column."""
+def _finisher(shape: Shape, room: int, epilogue: Epilogue) -> tuple[Function, Function]:
+    """Each thread adds the warps' sums for some rows of one column. The first function fetches what it will need."""
     rows, width, pitch, apart = shape.rows, shape.width, shape.pitch, shape.warps * WARP // shape.width
-    turns, warps = tuple(range(0, rows, apart)), tuple(range(0, shape.warps * rows * pitch, rows * pitch))
+    turns, warps = tuple(range(0, rows, apart)), tuple(range(0, shape.warps * room, room))
     fetch, apply = evaluator(epilogue, tuple((turn, 0) for turn in turns))
     read, write, read_alpha = shared_load(FLOAT32, 1), writer(epilogue), alpha_reader(FLOAT32)
     read_all = repeat(device(lambda warp, at: read(at + warp)[0]))
     add_up = repeat(device(lambda turn, at, left: total(read_all(warps, at + turn * pitch)) if turn < left else _ZERO))
+    own = device(lambda: (i32(u32(cuda.threadIdx.x) // u32(width)), i32(u32(cuda.threadIdx.x) % u32(width))))
 
     @device
     def write_row(turn: Any, value: Any, left: Any, words: Any, frame: Any, outer: Any, row: Any, column: Any) -> None:
@@ -107,38 +120,36 @@ def _finisher(shape: Shape, epilogue: Epilogue) -> Function:
     write_all = repeat(write_row, 2)
 
     @device
-    def finish(words: Any, frame: Any, outer: Any, row: Any, column: Any) -> None:
-        down, along = i32(u32(cuda.threadIdx.x) // u32(width)), i32(u32(cuda.threadIdx.x) % u32(width))
+    def prepare(words: Any, frame: Any, outer: Any, row: Any, column: Any) -> Any:
+        down, along = own()
+        return read_alpha(words), fetch(words, frame, outer, row + down, column + along)
+
+    @device
+    def finish(prepared: Any, words: Any, frame: Any, outer: Any, row: Any, column: Any) -> None:
+        down, along = own()
         left = i32(min(frame[SIDES][0] - row, rows) - down if down < apart else 0)
-        alpha, fetched = read_alpha(words), fetch(words, frame, outer, row + down, column + along)
         cuda.syncthreads()  # every warp's sums are there
         if left > 0:
             sums = add_up(turns, u32(shared_start() + down * pitch + 4 * along), left)
-            write_all(turns, apply(sums, alpha, fetched, words), left, words, frame, outer, row + down, column + along)
+            results = apply(sums, prepared[0], prepared[1], words)
+            write_all(turns, results, left, words, frame, outer, row + down, column + along)
 
-    return finish
+    return prepare, finish
 
 
 @lru_cache(maxsize=256)
 def _kernel(method: Method, itemsize: int, shape: Shape, epilogue: Epilogue) -> Kernel:
-    (group, read_x, prepare, decode, multiply, gather, cells), (rows, count, warps, *_) = method, shape
-    width, pitch, span = shape.width, shape.pitch, count * UNIT_BYTES
-    groups, units, ahead = tuple(range(0, rows, group)), tuple(range(count)), _AHEAD_BYTES // (warps * span)
-    zeros, finish, early = (((_ZERO,) * len(cells),) * len(groups),) * count, _finisher(shape, epilogue), _EARLY
-
-    read_codes, read_scales = load(4, 4, True, last=_LAST), load(4, 1, True, last=_LAST)
-    read_unit = repeat(
-        device(
-            lambda unit, codes, scales, wanted: (
-                read_codes(codes + unit * UNIT_BYTES, wanted),
-                read_scales(scales + unit * UNIT_BYTES, wanted)[0],
-            )
-        )
+    (group, prepare, decode, multiply, gather, cells), (rows, count, warps, *_) = method, shape
+    step = Step(count, rows, group, itemsize)
+    width, pitch, room, span = shape.width, shape.pitch, shape.room(step), step.span
+    groups, units, left, trace = tuple(range(0, rows, group)), tuple(range(count)), shape.left, shape.trace
+    zeros, (look_ahead, finish) = (((_ZERO,) * len(cells),) * len(groups),) * count, _finisher(shape, room, epilogue)
+    start, begin, take, advance = (
+        feeds.ring(step, shape.stages, shape.bulk, min(shape.eager, shape.stages))
+        if shape.stages
+        else feeds.direct(step, shape.ahead)
     )
-    read_units = device(lambda at, g, t, wanted: read_unit(units, at + chunk_at(g, t), at + scales_at(g), wanted))
-    # Rows past the last repeat it, which saves a test.
-    row_starts = repeat(device(lambda first, at, stride, row, last: at + min(row + first, last) * stride))
-    read_rows = repeat(device(lambda at, block, wanted: read_x(at + block * (BLOCK * itemsize), wanted)))
+
     prepare_rows = repeat(prepare)
     add_scaled = scaled_adder(len(cells), len(cells) // 2)
     add_groups = repeat(device(lambda sums, x, weights, scales: add_scaled(sums, multiply(x, weights), scales)), 2)
@@ -151,46 +162,59 @@ def _kernel(method: Method, itemsize: int, shape: Shape, epilogue: Epilogue) -> 
     put_groups = repeat(device(lambda first, sums, at: put(cells, sums, at + first * pitch)), 2)
     put_units = repeat(device(lambda unit, sums, at: put_groups(groups, sums, at + unit * 4 * UNIT_ROWS)), 2)
 
-    @device
-    def ask_for(at: Any, condition: Any) -> None:
-        if condition:
-            if elected():
-                prefetch(at, span)
-
     @cuda.jit
-    def ternary_rows(words: Any, frame: Any, a: Any, between: Any, across: Any, down: Any, splits: Any) -> None:
-        (m, _, k), (rest, tile) = frame[SIDES], divide(cuda.blockIdx.x, across)
+    def ternary_rows(
+        words: Any, frame: Any, a: Any, between: Any, busy: Any, across: Any, down: Any, splits: Any
+    ) -> None:
+        t0 = _now() if trace else u32(0)
+        (m, _, k), (rest, tile), early = frame[SIDES], divide(cuda.blockIdx.x, across), architecture() >= EARLY_START
         outer, band = divide(rest, down)
         batch, split = divide(outer, splits)
-        warp, lane = i32(shuffle_index(i32(cuda.threadIdx.x >> 5), 0)), i32(cuda.threadIdx.x & 31)
-        block, stride, blocks = i32(split * warps + warp), i32(splits[0] * warps), i32(k >> 7)
-        weights, row, g, t = words[B] + tile * span, band * rows, lane >> 2, lane & 3
-        wanted, first_reader = block, batch == 0 and band == 0
-        if architecture() >= EARLY_START:  # the weights never change, so they need not wait for the kernel before
-            if early:
-                let_next_start()
-            while first_reader and wanted < min(blocks, block + ahead * stride):
-                ask_for(weights + wanted * between, True)
-                wanted = i32(wanted + stride)
+        if early and (words[GUARD] or cuda.blockIdx.x >= busy):
             await_previous()
-        if called_off(words):
+        if cuda.blockIdx.x >= busy or called_off(words):
             return
-        x_at = words[A] + batch * a[0] + t * RUN * itemsize
-        starts, sums = row_starts(groups, x_at, a[1], row + (g if group > 1 else 0), m - 1), zeros
-        # A step's loads are the end of the step before. Otherwise the assembler puts some off until others are in.
-        fetched = read_units(weights + block * between, g, t, block < blocks)
-        x = read_rows(starts, block, block < blocks)
+        warp, row = i32(shuffle_index(i32(cuda.threadIdx.x >> 5), 0)), band * rows
+        block, stride, blocks = i32(split * warps + warp), i32(splits[0] * warps), i32(k >> 7)
+        x_at, last, own = (
+            words[A] + batch * a[0] + row * a[1],
+            i32(min(m - row, rows) - 1),
+            u32(shared_start() + warp * room),
+        )
+        walk = words[B] + tile * span, between, x_at, a[1], last, stride, blocks, own
+        if early and left == 99:
+            let_next_start()
+        started = start(block, walk)  # the weights never change, so they need not wait for the kernel before
+        t1 = _now() if trace else u32(0)
+        if early:
+            await_previous()
+        t2 = _now() if trace else u32(0)
+        t3 = u32(0)
+        state, sums = begin(started, block, walk), zeros
+        prepared = look_ahead(words, frame, outer, row, tile * width)
         while block < blocks:
-            if ahead and architecture() >= EARLY_START:
-                ask_for(weights + wanted * between, first_reader and wanted < blocks)
+            fetched, x = take(state, block, walk)
+            if trace and t3 == 0:
+                t3 = _now()
+            if early and block + left * stride >= blocks:
+                let_next_start()
             sums = add_units(sums, fetched, prepare_rows(x))
-            block, wanted = i32(block + stride), i32(wanted + stride)
-            fetched = read_units(weights + block * between, g, t, block < blocks)
-            x = read_rows(starts, block, block < blocks)
-        sums = gather_all(sums)
-        if group > 1 or t == 0:
-            put_units(units, sums, shared_start() + (warp * rows + 2 * t) * pitch + 4 * g)
-        finish(words, frame, outer, row, tile * width)
+            state, block = advance(state, block, walk), i32(block + stride)
+        if early and left >= 0:
+            let_next_start()
+        t4 = _now() if trace else u32(0)
+        sums, g, t = gather_all(sums), i32(cuda.threadIdx.x >> 2 & 7), i32(cuda.threadIdx.x & 3)
+        sync_warp()
+        if 2 * t < min(group, rows):
+            put_units(units, sums, own + 2 * t * pitch + 4 * g)
+        t5 = _now() if trace else u32(0)
+        finish(prepared, words, frame, outer, row, tile * width)
+        if trace:
+            to = words[8] + (cuda.blockIdx.x * warps + warp) * 32
+            _put4(to + 16, (t4, t5, _now(), _sm()), cuda.threadIdx.x & 31 == 0)
+            _put4(to, (t0, t1, t2, t3), cuda.threadIdx.x & 31 == 0)
 
-    fixed = FRAME, STRIDES, types.int64, DIVISOR, DIVISOR, DIVISOR
-    return Kernel(ternary_rows, WORDS, fixed, warps * WARP, shape.registers, shared=warps * rows * pitch)
+    fixed = FRAME, STRIDES, types.int64, types.int64, DIVISOR, DIVISOR, DIVISOR
+    return Kernel(
+        ternary_rows, WORDS, fixed, warps * WARP, shape.registers, shared=max(warps * room, shape.least << 10)
+    )

@@ -10,11 +10,10 @@ from nbkern.intrinsics.bits import from_bits, to_bits, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import narrow_mma
 from nbkern.intrinsics.numbers import dot
-from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shuffle import warp_total
 from nbkern.intrinsics.unroll import recut, repeat
-from nbkern.linalg.strips import joined, strips
-from nbkern.linalg.ternary.units import BLOCK, RUN, fragments, run_starts, two_rows
+from nbkern.linalg.strips import strips
+from nbkern.linalg.ternary.units import BLOCK, fragments, two_rows
 
 _ZERO, _RAISED, _LOWERED = np.array([0, 2**16, 2**-16], FLOAT32)
 _ZEROS = (_ZERO,) * 4
@@ -25,10 +24,8 @@ class Method(NamedTuple):
     """A lane reads one row of x in each group of rows, and has a tuple of sums for each group and unit."""
 
     group: int
-    read: Function
-    """`(address of its first element of a block of x, whether to read)` to their bits."""
     prepare: Function
-    """Those bits to an operand."""
+    """Its bits of a block of x, to an operand."""
     decode: Function
     """Its four words of a unit, to an operand."""
     multiply: Function
@@ -39,11 +36,8 @@ class Method(NamedTuple):
     """The row in the group and the row in the unit of each sum, from those of the lane's first."""
 
 
-def _reader(dtype: np.dtype) -> tuple[Function, Function]:
-    count, size = min(RUN, PACK_BYTES // dtype.itemsize), dtype.itemsize
-    read, decode = strips(dtype, FLOAT32, count, True)
-    read_all = joined(read, run_starts(count))
-    return device(lambda at, wanted: read_all(at, size, BLOCK * wanted)), decode
+def _decoder(dtype: np.dtype) -> Function:
+    return strips(dtype, FLOAT32, 2, True).decode
 
 
 _tops = repeat(device(lambda pair: u32(_bits(pair[0]) >> 16 | _bits(pair[1]) & 0xFFFF0000)))
@@ -62,18 +56,18 @@ def _pieces(x: Any) -> Any:
 @cache
 def by_mma(dtype: np.dtype, step: int) -> Method:
     """float32 is three bfloat16 pieces. They go smallest first, because the tensor cores truncate as they add."""
-    (read, decode), mma = _reader(dtype), narrow_mma(BFLOAT16 if dtype == FLOAT32 else dtype, BLOCK, step)
+    decode, mma = _decoder(dtype), narrow_mma(BFLOAT16 if dtype == FLOAT32 else dtype, BLOCK, step)
     if dtype == FLOAT32:
         prepare = device(lambda bits: _pieces(decode(bits)))
         multiply = device(lambda x, a: mma(_lowered(mma(mma(_ZEROS, a, x[2]), a, x[1])), a, x[0]))
     else:
         prepare, multiply = device(lambda bits: bits), device(lambda x, a: mma(_ZEROS, a, x))
     cells = tuple((row, line) for line in (0, 8) for row in (0, 1))
-    return Method(8, read, prepare, fragments, multiply, device(lambda sums: sums), cells)
+    return Method(8, prepare, fragments, multiply, device(lambda sums: sums), cells)
 
 
 @cache
 def by_arithmetic(dtype: np.dtype) -> Method:
     dots = repeat(dot)
     multiply = device(lambda x, weights: dots(weights, x))
-    return Method(1, *_reader(dtype), two_rows, multiply, warp_total(4), ((0, 0), (0, 8)))
+    return Method(1, _decoder(dtype), two_rows, multiply, warp_total(4), ((0, 0), (0, 8)))
