@@ -72,7 +72,8 @@ def test_images_as_people_save_them(tmp_path):
     turned[0x0112] = 6
     np.testing.assert_array_equal(read(Image.fromarray(grey)), np.dstack([grey] * 3))
     np.testing.assert_array_equal(read(Image.fromarray(grey * np.uint16(257))), np.dstack([grey] * 3))
-    np.testing.assert_array_equal(read(colour.quantize()), PIXELS)
+    indexed = colour.quantize()
+    np.testing.assert_array_equal(read(indexed), np.reshape(indexed.getpalette(), (-1, 3))[np.asarray(indexed)])
     np.testing.assert_array_equal(read(colour.convert("CMYK"), "image.tiff"), PIXELS)
     np.testing.assert_array_equal(read(colour, exif=turned), np.rot90(PIXELS, -1))
     np.testing.assert_array_equal(read(colour, exif=b"junk"), PIXELS)
