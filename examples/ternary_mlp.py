@@ -1,7 +1,7 @@
 """A transformer's feed-forward blocks on ternary weights, beside the same weights in bfloat16.
 
 A block is x + down(silu(gate(h)) * up(h)), where h is rms_norm(x). Several run in turn as one graph, as in a model, so
-that no weight is still in the cache when it is next used. The default sizes are Llama 3 8B's, and the weights are noise.
+that no weight is still in the cache when it is next used. The default sizes are Llama 3 8B's. The weights are noise.
 """
 
 import argparse

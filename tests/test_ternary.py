@@ -70,13 +70,15 @@ def test_shapes(n, k):
 
 
 @pytest.mark.parametrize(
-    "shape", [Shape(1, 2, 2, 2), Shape(16, 1, 1, 3, splits=2), Shape(4, 3, 2, 0, splits=3)], ids=str
+    ("shape", "across", "splits"),
+    [(Shape(1, 2, 2, 2), 2, 1), (Shape(8, 1, 1, 3), 3, 2), (Shape(16, 3, 2, 0, True), 1, 3)],
+    ids=str,
 )
-def test_rings_that_wrap_and_parts_of_k(shape, monkeypatch):
+def test_rings_that_wrap_uneven_tiles_and_parts_of_k(shape, across, splits, monkeypatch):
     if shape.stages:
         needs_hopper()
-    monkeypatch.setattr(cost, "shape", lambda *given: shape)
-    linear(noise((max(shape.rows - 1, 2), 896), "float16"), weights(21, 896), noise(21), backend="nbkern")
+    monkeypatch.setattr(cost, "shape", lambda *given: (shape, across, splits))
+    linear(noise((max(shape.rows - 1, 2), 896), "float16"), weights(37, 896), noise(37))
 
 
 CONFIGS = [(SMALL, "float32"), (GemmConfig(128, 32, 128, 3, 2, 4), "float16")]

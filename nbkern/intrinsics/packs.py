@@ -9,9 +9,11 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nbkern.intrinsics.define import Function, typed
+from nbkern.intrinsics.define import Function, instruction, typed
 
 PACK_BYTES = 16
+LINE_BYTES = 128
+"""Of the caches."""
 _GLOBAL = 1
 _ARBITRARY = 0x55
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
@@ -27,7 +29,7 @@ def _words(itemsize: int, count: int) -> tuple[ir.VectorType, int]:
     return ir.VectorType(ir.IntType(8 * size), itemsize * count // size), size // itemsize
 
 
-def check_alignment(address: int, size: int) -> None:
+def _check_alignment(address: int, size: int) -> None:
     if address % size:
         raise RuntimeError(f"misaligned {size}-byte access at {address:#x}")
 
@@ -91,7 +93,7 @@ def load(
     def twin(address: int, condition: bool = True) -> tuple[int, ...]:
         if not condition:
             return (_ARBITRARY if fill is None else fill,) * count
-        check_alignment(address, itemsize * count)
+        _check_alignment(address, itemsize * count)
         return struct.unpack(layout, ctypes.string_at(int(address), itemsize * count))
 
     return typed(result, (types.int64, *[types.boolean] * guarded), emit, twin)
@@ -118,7 +120,15 @@ def store(itemsize: int, count: int, guarded: bool = False, last: bool = False) 
 
     def twin(address: int, pack: Sequence[int], condition: bool = True) -> None:
         if condition:
-            check_alignment(address, itemsize * count)
+            _check_alignment(address, itemsize * count)
             ctypes.memmove(int(address), struct.pack(layout, *pack), itemsize * count)
 
     return typed(types.void, (types.int64, pack_type, *[types.boolean] * guarded), emit, twin)
+
+
+prefetch = instruction(
+    "{.reg .pred go; setp.ne.b32 go, $1, 0; @go prefetch.global.L2 [$0];}",
+    (types.int64, types.uint32),
+    lambda address, condition: None,
+)
+"""Starts bringing the line with this address into the L2 cache, if the condition holds."""

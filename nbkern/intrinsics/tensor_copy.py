@@ -107,9 +107,6 @@ load_bytes = instruction(
 )
 """`(shared, address, barrier, size)` copies a plain run of bytes. Addresses and size are multiples of 16."""
 
-prefetch = instruction("cp.async.bulk.prefetch.L2.global [$0], $1;", (types.int64, types.uint32), lambda at, size: None)
-"""Starts bringing such a run into the L2 cache."""
-
 store_box = instruction(
     "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, $4}], [$0]; cp.async.bulk.commit_group;",
     (types.uint32, types.int64, *_PLACE),

@@ -6,15 +6,13 @@ import numpy as np
 
 from nbkern.dispatch.scalars import float_word
 from nbkern.elementwise.cast import caster
-from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
 from nbkern.linalg.problem import GUARD, A, B, C, Gemm, Planner, Problem, transposed
 from nbkern.memory.allocation import zeroed
 from nbkern.memory.array import allocate
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
 from nbkern.runtime.kernel import Launch
-
-_LINE_BYTES = 128
 
 
 def stand_in(
@@ -24,7 +22,7 @@ def stand_in(
     rows, columns = sides or of.shape[-2:]
     if by_columns:
         return transposed(stand_in(transposed(of), dtype, False, (columns, rows), aligned))
-    unit = (_LINE_BYTES if columns * dtype.itemsize >= 8 * _LINE_BYTES else PACK_BYTES) // dtype.itemsize
+    unit = (LINE_BYTES if columns * dtype.itemsize >= 8 * LINE_BYTES else PACK_BYTES) // dtype.itemsize
     strides = dense_strides((*of.shape[:-2], rows, columns + -columns % unit * aligned), dtype)
     between = strides[:-2] if any(of.strides[:-2]) else of.strides[:-2]
     return layout((*of.shape[:-2], rows, columns), (*between, *strides[-2:]), dtype, 0)

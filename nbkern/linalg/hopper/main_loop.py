@@ -11,10 +11,8 @@ from nbkern.intrinsics.barriers import (
     BARRIER_BYTES,
     arrive,
     arrive_in_cluster,
-    await_previous,
     create,
     elected,
-    let_next_start,
     publish,
     sync_cluster,
     wait,
@@ -30,8 +28,6 @@ from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
 from nbkern.linalg.hopper.order import ORDER, locator
 from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
-
-EARLY = 2
 
 
 class Multiplier(NamedTuple):
@@ -57,6 +53,17 @@ class Finisher(NamedTuple):
     no_results: Any
 
 
+def follower(stages: int) -> Function:
+    """A place in a ring, which is a stage and the parity of the lap, to the next."""
+
+    @device
+    def following(place: Any) -> Any:
+        last = place[0] == stages - 1
+        return u32(0 if last else place[0] + 1), u32(place[1] ^ u32(last))
+
+    return following
+
+
 def warp_specialized(
     config: GemmConfig, loaders: Sequence[Function], multiplier: Multiplier, finisher: Finisher, given: Any, maps: int
 ) -> Kernel:
@@ -71,8 +78,7 @@ def warp_specialized(
     turn_at = empty_at + stages * BARRIER_BYTES
     (zeros, add, settle, lags), (prepare, finish, send, parts, no_results) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
-    early = EARLY
-    hands_over = config.hands_over_registers
+    hands_over, following = config.hands_over_registers, follower(stages)
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
 
@@ -88,14 +94,8 @@ def warp_specialized(
 
     @device
     def after(place: Any, steps: Any) -> Any:
-        """A place in the ring is a stage, and the parity of the lap."""
         ahead = u32(place[0] + steps)
         return u32(ahead % u32(stages)), u32(place[1] + u32(ahead // u32(stages)) & 1)
-
-    @device
-    def following(place: Any) -> Any:
-        last = place[0] == stages - 1
-        return u32(0 if last else place[0] + 1), u32(place[1] ^ u32(last))
 
     @device
     def barrier_of(first: Any, stage: Any) -> Any:
@@ -187,10 +187,6 @@ def warp_specialized(
             sync_cluster()
         else:
             cuda.syncthreads()
-        if early > 1:
-            let_next_start()
-        if early:
-            await_previous()
         tiles = u32(0 if called_off(words) else order[0][0])
         if warp >= consumers:
             if hands_over:

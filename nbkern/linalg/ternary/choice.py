@@ -29,7 +29,9 @@ def _on_few_rows(portable: bool, gpu: Device, problem: Problem) -> Gemm:
     dtype, deep = problem.a.dtype, gpu.assumed >= OLDEST_MMA or SIMULATED
     on_mma = not portable and (deep or dtype == FLOAT16)
     method = by_mma(dtype, 16 if deep else 8) if on_mma else by_arithmetic(dtype)
-    return _with_aligned_x(problem, lambda usable: few_rows.plan(usable, method, cost.shape(usable, method.group, gpu)))
+    return _with_aligned_x(
+        problem, lambda usable: few_rows.plan(usable, method, *cost.shape(usable, method.group, gpu))
+    )
 
 
 def _on_many_rows(
@@ -60,4 +62,4 @@ def planner(x: np.dtype, out_dtype: Any, backend: str, config: GemmConfig | None
         raise ValueError("linear: backend is 'cublas'; with a TernaryWeight it takes 'auto', 'nbkern' or 'tiled'")
     if config and config.tile_k != BLOCK:
         raise ValueError(f"linear: config's tile_k is {config.tile_k}; with a TernaryWeight it takes {BLOCK}")
-    return partial(_choose, backend, TernaryConfig(**dict(vars(config), dtype=x)) if config else None, gpu)
+    return partial(_choose, backend, TernaryConfig.like(config, x) if config else None, gpu)

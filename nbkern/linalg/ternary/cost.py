@@ -8,6 +8,7 @@ import numpy as np
 from nbkern.dtypes import FLOAT32
 from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper import cost as dense
+from nbkern.linalg.hopper.config import MOST_STAGES
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.order import tile_counts
 from nbkern.linalg.problem import Problem, transpose_of
@@ -19,45 +20,57 @@ from nbkern.runtime.devices import Device
 
 # The time of a step, by the tile's rows of weights and of x.
 _STEPS = {
-    (64, 32): 0.21, (64, 64): 0.3, (128, 16): 0.3, (128, 32): 0.335, (128, 48): 0.41, (128, 64): 0.42,
-    (128, 96): 0.52, (128, 128): 0.63, (192, 96): 0.72, (256, 128): 1.19,
+    (64, 16): 0.21, (64, 32): 0.22, (64, 64): 0.31, (128, 16): 0.3, (128, 32): 0.34, (128, 64): 0.41, (128, 96): 0.52,
+    (128, 128): 0.64, (192, 64): 0.59, (192, 96): 0.74, (256, 128): 1.2,
 }  # fmt: skip
-_FLOAT32_STEPS = {(64, 32): 0.5, (128, 16): 0.6, (128, 32): 0.7, (128, 64): 1.0, (128, 96): 1.35}
+_FLOAT32_STEPS = {
+    (64, 16): 0.33, (64, 32): 0.36, (128, 16): 0.51, (128, 32): 0.58, (128, 64): 0.91, (128, 96): 1.29, (128, 128): 1.7,
+}  # fmt: skip
 _SHORTEST_PART = 4
 """Steps."""
 
-_RING_BYTES = 112 << 10
+_RING_WEIGHTS, _HALF_SHARED, _OVER_A_THIRD = 64 << 10, 112 << 10, 80 << 10
+_SHORTEST_WALK = 8
+"""Steps of a warp."""
 
 
 def is_few(problem: Problem) -> bool:
-    return problem.sides[1] <= (8 if problem.dtype == FLOAT32 else 16)
+    return problem.sides[1] <= _most_rows(problem)
 
 
-def shape(problem: Problem, group: int, gpu: Device) -> Shape:
-    (batch, m, n, k), processors, size = problem.sides, gpu.multiprocessors, problem.a.dtype.itemsize
-    rows = min(1 << (m - 1).bit_length(), 4 if group == 1 else 8 if size == 4 else 16)
-    bands, blocks = batch * -(-m // rows), k // BLOCK
+def _most_rows(problem: Problem) -> int:
+    return 8 if problem.a.dtype == FLOAT32 else 16
 
-    def tiles(units: int) -> int:
-        return bands * -(-units_down(n) // units)
 
-    most = MOST_UNITS if group > 1 else 2
-    units = min(range(1, most + 1), key=lambda each: -(-tiles(each) // processors) * (each + 1))
-    warps = min(8, 1 << (max(blocks, -(-units // 2)) - 1).bit_length())
-    splits = max(min(processors // tiles(units), blocks // (8 * warps)), 1)
-    stage_bytes = warps * Step(units, rows, group, size).stage_bytes
-    stages = max(min(_RING_BYTES // stage_bytes, 8), 2) if gpu.has_wgmma and group > 1 and size == 2 else 0
-    return Shape(
-        rows,
-        units,
-        warps,
-        stages,
-        1,
-        splits,
-        128 if size == 2 else None,
-        pad=processors if stages else 1,
-        least=80 if stages else 0,
-    )
+def _stages(step: Step, warps: int) -> int:
+    """Of a ring, which pays while most of it is weights."""
+    if step.itemsize > 2 or step.rows > step.group or step.stage_bytes > 2 * step.span:
+        return 0
+    return min(round(_RING_WEIGHTS / (warps * step.span)), _HALF_SHARED // (warps * step.stage_bytes), MOST_STAGES)
+
+
+def shape(problem: Problem, group: int, gpu: Device) -> tuple[Shape, int, int]:
+    """And the tiles across, and the parts of K.
+
+    If one wave will do, every multiprocessor gets a block, and has room for just one more. A kernel that starts early
+    then puts one block on each too.
+    """
+    (batch, m, n, k), size, on_mma = problem.sides, problem.a.dtype.itemsize, group > 1
+    rows = min(1 << (m - 1).bit_length(), _most_rows(problem) if on_mma else 4)
+    bands, total, blocks, light = batch * -(-m // rows), units_down(n), k // BLOCK, rows <= group and size == 2
+    most = (MOST_UNITS if light else MOST_UNITS - 1) if on_mma else 2
+    across = min(max(gpu.multiprocessors // bands, 1), total)
+    if one_wave := across * most >= total and bands <= gpu.multiprocessors:
+        units = -(-total // across)
+        warps = 16 if units <= 2 and on_mma and size == 2 and gpu.has_wgmma else 8
+    else:
+        across = -(-total // (min(most, 4) if light else most))
+        units, warps = -(-total // across), 4 if light or not on_mma else 8
+    warps = min(warps, 1 << (max(blocks, -(-units // 2)) - 1).bit_length())
+    splits = max(min(gpu.multiprocessors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)
+    paired = one_wave and on_mma and gpu.has_wgmma
+    stages = _stages(Step(units, rows, group, size), warps) if paired else 0
+    return Shape(rows, units, warps, stages, one_wave and not stages, _OVER_A_THIRD * paired), across, splits
 
 
 @cache

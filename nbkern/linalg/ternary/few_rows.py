@@ -1,7 +1,9 @@
-"""The kernel that is bound by reading the weights, which go from memory straight into registers.
+"""The kernel that is bound by reading the weights.
 
-A block has a few rows of x and a few units' rows of weights. Its warps take the blocks of K in turn, so that each
-element of x is read once, and at the end add their sums in order. More rows of x take more blocks.
+A thread block has a few rows of x and a few units' rows of weights. Its warps take the blocks of K in turn, so that
+each element of x is read once, and at the end add their sums in order. More rows of x take more thread blocks.
+
+Weights never change, so it starts reading them while the kernel before it is still running.
 """
 
 from functools import lru_cache
@@ -12,7 +14,7 @@ from numba import cuda, types
 
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.architecture import EARLY_START, architecture
-from nbkern.intrinsics.barriers import await_previous, let_next_start, sync_warp
+from nbkern.intrinsics.barriers import BARRIER_BYTES, await_previous, let_next_start
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
@@ -37,17 +39,10 @@ from nbkern.linalg.split_k import in_parts
 from nbkern.linalg.ternary import feeds
 from nbkern.linalg.ternary.feeds import Step
 from nbkern.linalg.ternary.methods import Method
-from nbkern.linalg.ternary.units import (
-    DECODED,
-    UNIT_BYTES,
-    UNIT_ROWS,
-    scaled_adder,
-    scales_of,
-    units_down,
-)
+from nbkern.linalg.ternary.units import DECODED, UNIT_BYTES, UNIT_ROWS, scaled_adder, scales_of, units_down
 from nbkern.runtime.kernel import Kernel
 
-_ZERO = np.float32(0)
+_HALF_THE_REGISTERS = 1 << 15
 
 
 class Shape(NamedTuple):
@@ -55,15 +50,12 @@ class Shape(NamedTuple):
     units: int
     warps: int
     stages: int = 0
-    left: int = 1
-    splits: int = 1
-    registers: int | None = 128
-    ahead: int = 0
-    bulk: bool = True
+    """Of each warp's ring, if it has one. The block then leaves half the registers to the next kernel's."""
+    looks_ahead: bool = False
+    """Whether, without a ring, it asks the L2 cache for the next step's weights."""
+    least_shared: int = 0
+    left: int = 0
     eager: int = 99
-    pad: int = 1
-    least: int = 0
-    trace: bool = False
 
     @property
     def width(self) -> int:
@@ -74,42 +66,67 @@ class Shape(NamedTuple):
         """Bytes between rows of sums in shared memory. The four spare ones put a warp's in different banks."""
         return 4 * (self.width + 4)
 
-    def room(self, step: Step) -> int:
-        """A warp's bytes of shared memory: its ring, and in the end its sums."""
-        return max(self.stages * step.stage_bytes, (self.rows + -self.rows % step.group) * self.pitch)
 
-
-from nbkern.intrinsics.define import instruction
-from nbkern.intrinsics.packs import store
-
-_now = instruction("mov.u32 $0, %globaltimer_lo;", (), lambda: 0, types.uint32)
-_sm = instruction("mov.u32 $0, %smid;", (), lambda: 0, types.uint32)
-_put4 = store(4, 4, True)
-
-
-def plan(problem: Problem, method: Method, shape: Shape) -> Gemm:
-    """For an x that is `addressable`."""
+def plan(problem: Problem, method: Method, shape: Shape, across: int, splits: int) -> Gemm:
+    """For an x that is `addressable`. The units are shared evenly among so many tiles `across`."""
     batch, m, n, _ = problem.sides
-    down, across = -(-m // shape.rows), -(-n // shape.width)
-    counts = divisor(across), divisor(down), divisor(shape.splits)
+    down, units = -(-m // shape.rows), units_down(n)
+    counts = units * UNIT_BYTES, divmod(units, across), divisor(across), divisor(down), divisor(splits)
 
     def launch(part: Problem) -> Gemm:
-        kernel = _kernel(method, problem.a.dtype.itemsize, shape._replace(splits=1), Epilogue.of(part))
-        blocks = batch * shape.splits * down * across
-        fixed = frame_of(part), problem.a.strides, units_down(n) * UNIT_BYTES, blocks, *counts
-        return kernel.configure(blocks + -blocks % shape.pad, kernel.threads, *fixed)
+        kernel = _kernel(method, problem.a.dtype.itemsize, shape, Epilogue.of(part))
+        blocks = batch * splits * down * across
+        return kernel.configure(blocks, kernel.threads, frame_of(part), problem.a.strides, *counts)
 
-    return in_parts(problem, shape.splits, launch)
+    return in_parts(problem, splits, launch)
+
+
+def _adder(method: Method, read_unit: Function) -> Function:
+    """`f(sums, handles, bits of x)`, with sums for each unit and group of rows."""
+    decode, multiply, prepare_rows = method.decode, method.multiply, repeat(method.prepare)
+    add_scaled = scaled_adder(len(method.cells), len(method.cells) // 2)
+    add_groups = repeat(device(lambda sums, x, weights, scales: add_scaled(sums, multiply(x, weights), scales)), 2)
+
+    @device
+    def add_unit(sums: Any, handle: Any, xs: Any) -> Any:
+        codes, scales = read_unit(handle)
+        return add_groups(sums, xs, decode(codes), scales_of(scales, DECODED))
+
+    add_units = repeat(add_unit, 2)
+    return device(lambda sums, handles, bits: add_units(sums, handles, prepare_rows(bits)))
+
+
+def _putter(method: Method, shape: Shape) -> Function:
+    """`f(sums, address)` leaves a warp's sums in shared memory."""
+    cells, rows, pitch, write = method.cells, shape.rows, shape.pitch, shared_store(FLOAT32, 1)
+    groups, units, in_group = tuple(range(0, rows, method.group)), tuple(range(shape.units)), min(method.group, rows)
+
+    @device
+    def put_cell(cell: Any, value: Any, at: Any) -> None:
+        if cell[0] < rows:
+            write(at, cell[0] * pitch + 4 * cell[1], (value,))
+
+    put_cells, gather = repeat(put_cell, 2), repeat(repeat(method.gather))
+    put_groups = repeat(device(lambda first, sums, at: put_cells(cells, sums, at + first * pitch)), 2)
+    put_units = repeat(device(lambda unit, sums, at: put_groups(groups, sums, at + unit * 4 * UNIT_ROWS)), 2)
+
+    @device
+    def put(sums: Any, at: Any) -> None:
+        sums, g, t = gather(sums), i32(cuda.threadIdx.x >> 2 & 7), i32(cuda.threadIdx.x & 3)
+        if 2 * t < in_group:
+            put_units(units, sums, at + 2 * t * pitch + 4 * g)
+
+    return put
 
 
 def _finisher(shape: Shape, room: int, epilogue: Epilogue) -> tuple[Function, Function]:
-    """Each thread adds the warps' sums for some rows of one column. The first function fetches what it will need."""
+    """Each thread adds the warps' sums for some rows of one column. The first function fetches what that will need."""
     rows, width, pitch, apart = shape.rows, shape.width, shape.pitch, shape.warps * WARP // shape.width
     turns, warps = tuple(range(0, rows, apart)), tuple(range(0, shape.warps * room, room))
     fetch, apply = evaluator(epilogue, tuple((turn, 0) for turn in turns))
     read, write, read_alpha = shared_load(FLOAT32, 1), writer(epilogue), alpha_reader(FLOAT32)
     read_all = repeat(device(lambda warp, at: read(at + warp)[0]))
-    add_up = repeat(device(lambda turn, at, left: total(read_all(warps, at + turn * pitch)) if turn < left else _ZERO))
+    add_up = repeat(device(lambda turn, down, at: total(read_all(warps, at + min(i32(down + turn), rows - 1) * pitch))))
     own = device(lambda: (i32(u32(cuda.threadIdx.x) // u32(width)), i32(u32(cuda.threadIdx.x) % u32(width))))
 
     @device
@@ -125,13 +142,12 @@ def _finisher(shape: Shape, room: int, epilogue: Epilogue) -> tuple[Function, Fu
         return read_alpha(words), fetch(words, frame, outer, row + down, column + along)
 
     @device
-    def finish(prepared: Any, words: Any, frame: Any, outer: Any, row: Any, column: Any) -> None:
+    def finish(prepared: Any, columns: Any, words: Any, frame: Any, outer: Any, row: Any, column: Any) -> None:
         down, along = own()
-        left = i32(min(frame[SIDES][0] - row, rows) - down if down < apart else 0)
         cuda.syncthreads()  # every warp's sums are there
-        if left > 0:
-            sums = add_up(turns, u32(shared_start() + down * pitch + 4 * along), left)
-            results = apply(sums, prepared[0], prepared[1], words)
+        if down < min(apart, rows) and along < columns:
+            results = apply(add_up(turns, down, u32(shared_start() + 4 * along)), prepared[0], prepared[1], words)
+            left = i32(rows - down if rows % apart else rows)
             write_all(turns, results, left, words, frame, outer, row + down, column + along)
 
     return prepare, finish
@@ -139,82 +155,55 @@ def _finisher(shape: Shape, room: int, epilogue: Epilogue) -> tuple[Function, Fu
 
 @lru_cache(maxsize=256)
 def _kernel(method: Method, itemsize: int, shape: Shape, epilogue: Epilogue) -> Kernel:
-    (group, prepare, decode, multiply, gather, cells), (rows, count, warps, *_) = method, shape
-    step = Step(count, rows, group, itemsize)
-    width, pitch, room, span = shape.width, shape.pitch, shape.room(step), step.span
-    groups, units, left, trace = tuple(range(0, rows, group)), tuple(range(count)), shape.left, shape.trace
-    zeros, (look_ahead, finish) = (((_ZERO,) * len(cells),) * len(groups),) * count, _finisher(shape, room, epilogue)
-    start, begin, take, advance = (
-        feeds.ring(step, shape.stages, shape.bulk, min(shape.eager, shape.stages))
-        if shape.stages
-        else feeds.direct(step, shape.ahead)
+    rows, units, warps, stages, *_ = shape
+    step, threads = Step(units, rows, method.group, itemsize), warps * WARP
+    barriers_at = max(stages * step.stage_bytes, rows * shape.pitch)  # in the end the sums take the ring's place
+    room = barriers_at + (stages + stages % 2) * BARRIER_BYTES
+    feed = (
+        feeds.ring(step, stages, barriers_at, min(stages, shape.eager))
+        if stages
+        else feeds.direct(step, shape.looks_ahead)
     )
-
-    prepare_rows = repeat(prepare)
-    add_scaled = scaled_adder(len(cells), len(cells) // 2)
-    add_groups = repeat(device(lambda sums, x, weights, scales: add_scaled(sums, multiply(x, weights), scales)), 2)
-    add_units = repeat(
-        device(lambda sums, unit, xs: add_groups(sums, xs, decode(unit[0]), scales_of(unit[1], DECODED))), 2
-    )
-
-    write, gather_all = shared_store(FLOAT32, 1), repeat(repeat(gather))
-    put = repeat(device(lambda cell, value, at: write(at, cell[0] * pitch + 4 * cell[1], (value,))), 2)
-    put_groups = repeat(device(lambda first, sums, at: put(cells, sums, at + first * pitch)), 2)
-    put_units = repeat(device(lambda unit, sums, at: put_groups(groups, sums, at + unit * 4 * UNIT_ROWS)), 2)
+    (start, begin, take, advance, read_unit), (prepare, finish) = feed, _finisher(shape, room, epilogue)
+    add, put, last_steps = _adder(method, read_unit), _putter(method, shape), shape.left or (2 if stages else 1)
+    zeros = (((np.float32(0),) * len(method.cells),) * -(-rows // method.group),) * units
 
     @cuda.jit
     def ternary_rows(
-        words: Any, frame: Any, a: Any, between: Any, busy: Any, across: Any, down: Any, splits: Any
+        words: Any, frame: Any, a: Any, between: Any, shares: Any, across: Any, down: Any, splits: Any
     ) -> None:
-        t0 = _now() if trace else u32(0)
         (m, _, k), (rest, tile), early = frame[SIDES], divide(cuda.blockIdx.x, across), architecture() >= EARLY_START
         outer, band = divide(rest, down)
         batch, split = divide(outer, splits)
-        if early and (words[GUARD] or cuda.blockIdx.x >= busy):
+        if early and words[GUARD]:
             await_previous()
-        if cuda.blockIdx.x >= busy or called_off(words):
+        if called_off(words):
             return
         warp, row = i32(shuffle_index(i32(cuda.threadIdx.x >> 5), 0)), band * rows
+        first, columns = tile * shares[0] + min(tile, shares[1]), i32(UNIT_ROWS * (shares[0] + (tile < shares[1])))
         block, stride, blocks = i32(split * warps + warp), i32(splits[0] * warps), i32(k >> 7)
-        x_at, last, own = (
+        x, last_row, own = (
             words[A] + batch * a[0] + row * a[1],
             i32(min(m - row, rows) - 1),
             u32(shared_start() + warp * room),
         )
-        walk = words[B] + tile * span, between, x_at, a[1], last, stride, blocks, own
-        if early and left == 99:
-            let_next_start()
-        started = start(block, walk)  # the weights never change, so they need not wait for the kernel before
-        t1 = _now() if trace else u32(0)
+        walk = words[B] + first * UNIT_BYTES, between, x, a[1], last_row, stride, blocks, own
+        started = start(block, walk)
         if early:
             await_previous()
-        t2 = _now() if trace else u32(0)
-        t3 = u32(0)
         state, sums = begin(started, block, walk), zeros
-        prepared = look_ahead(words, frame, outer, row, tile * width)
+        prepared = prepare(words, frame, outer, row, first * UNIT_ROWS)
         while block < blocks:
-            fetched, x = take(state, block, walk)
-            if trace and t3 == 0:
-                t3 = _now()
-            if early and block + left * stride >= blocks:
+            handles, bits = take(state, block, walk)
+            if early and i32(block + last_steps * stride) >= blocks:  # any sooner, and its loads would hold these up
                 let_next_start()
-            sums = add_units(sums, fetched, prepare_rows(x))
+            sums = add(sums, handles, bits)
             state, block = advance(state, block, walk), i32(block + stride)
-        if early and left >= 0:
+        if early:
             let_next_start()
-        t4 = _now() if trace else u32(0)
-        sums, g, t = gather_all(sums), i32(cuda.threadIdx.x >> 2 & 7), i32(cuda.threadIdx.x & 3)
-        sync_warp()
-        if 2 * t < min(group, rows):
-            put_units(units, sums, own + 2 * t * pitch + 4 * g)
-        t5 = _now() if trace else u32(0)
-        finish(prepared, words, frame, outer, row, tile * width)
-        if trace:
-            to = words[8] + (cuda.blockIdx.x * warps + warp) * 32
-            _put4(to + 16, (t4, t5, _now(), _sm()), cuda.threadIdx.x & 31 == 0)
-            _put4(to, (t0, t1, t2, t3), cuda.threadIdx.x & 31 == 0)
+        put(sums, own)
+        finish(prepared, columns, words, frame, outer, row, first * UNIT_ROWS)
 
-    fixed = FRAME, STRIDES, types.int64, types.int64, DIVISOR, DIVISOR, DIVISOR
-    return Kernel(
-        ternary_rows, WORDS, fixed, warps * WARP, shape.registers, shared=max(warps * room, shape.least << 10)
-    )
+    fixed = FRAME, STRIDES, types.int64, types.UniTuple(types.int64, 2), DIVISOR, DIVISOR, DIVISOR
+    registers = min(_HALF_THE_REGISTERS // threads, 128) if stages else None
+    return Kernel(ternary_rows, WORDS, fixed, threads, registers, shared=max(warps * room, shape.least_shared))

@@ -53,6 +53,10 @@ class TernaryConfig(GemmConfig):
 
     other_registers = 48
 
+    @classmethod
+    def like(cls, config: GemmConfig, dtype: Any) -> "TernaryConfig":
+        return cls(**vars(config) | {"dtype": dtype})
+
     @property
     def stage_bytes(self) -> int:
         return self.pieces * padded(self.tile_n * BLOCK * self.itemsize) + padded(self.tile_m // ROWS * _SLAB_BYTES)
