@@ -74,6 +74,22 @@ def products():
         yield f"warp-specialized {name}", False, call, HOPPER_ONLY
 
 
+def ternary():
+    x, small = partial(nk.empty, dtype="bfloat16"), nk.empty((1, 256), "bfloat16")
+    up, down, tiny = map(nk.TernaryWeight.quantize, (x((14336, 4096)), x((4096, 14336)), small))
+    for name, (call, suited) in {
+        "one row": (partial(nk.linear, x(4096), up, activation="silu"), EVERY),
+        "16 rows": (partial(nk.linear, nk.empty((16, 14336), "float16"), down, x(4096)), {75, 90}),
+        "one float32 row": (partial(nk.linear, nk.empty(4096), up), HOPPER_ONLY),
+        "float32": (partial(nk.linear, nk.empty((128, 4096)), up), HOPPER_ONLY),
+        "many rows": (partial(nk.linear, x((4096, 14336)), down, residual=x((4096, 4096))), {80, 90}),
+        "quantize": (partial(nk.TernaryWeight.quantize, small), EITHER[0]),
+        "dequantize": (tiny.dequantize, EITHER[1]),
+        "to_blocks": (tiny.to_blocks, EITHER[1]),
+    }.items():
+        yield f"ternary {name}", False, call, suited
+
+
 def calls():
     """(name, whether float64 belongs in it, a function that launches kernels, the architectures that it is for)."""
     for i, record in enumerate(RECORDS):
@@ -99,6 +115,7 @@ def calls():
             yield f"transpose {dtype} {shape}", False, partial(nk.copy, nk.empty(shape, dtype).T), EITHER[i % 2]
     yield from ((*each, EVERY) for each in reductions())
     yield from products()
+    yield from ternary()
 
 
 def faults(kernel, architecture, wide):

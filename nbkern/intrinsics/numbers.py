@@ -22,6 +22,9 @@ total = pairwise(device(lambda a, b: a + b))
 added = repeat(device(lambda a, b: a + b), 2)
 """Two tuples, place by place."""
 
+times = repeat(device(lambda value, factor: value * factor))
+"""A tuple, and one factor."""
+
 _add_products, _ZERO = folded(device(lambda total, pair: total + pair[0] * pair[1])), np.float32(0)
 dot = device(lambda a, b: _add_products(_ZERO, regroup((a, b))))
 """Of two tuples of float32."""

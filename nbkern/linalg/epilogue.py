@@ -12,6 +12,7 @@ from nbkern.elementwise.formulas import formula_body
 from nbkern.intrinsics.bits import from_bits, i32, to_bits, u32
 from nbkern.intrinsics.convert import encoder
 from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.numbers import times
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.unroll import flatten, repeat
 from nbkern.linalg.problem import ALPHA, BETA, GUARD, OLD, SCALE, TERMS, C, Problem, in_packs
@@ -96,7 +97,6 @@ class Evaluator(NamedTuple):
     """`(sums, alpha, fetched, words)` to unrounded results."""
 
 
-_times = repeat(device(lambda value, factor: value * factor))
 _plus = repeat(device(lambda value, index, terms, factor: value + factor * terms[index]), 2)
 
 
@@ -136,7 +136,7 @@ def evaluator(epilogue: Epilogue, places: Places) -> Evaluator:
     summed = epilogue.summed
     linear = Evaluator(
         device(lambda words, frame, batch, row, column: u32(0)),
-        device(lambda sums, alpha, fetched, words: _times(sums, alpha)),
+        device(lambda sums, alpha, fetched, words: times(sums, alpha)),
     )
     for term in epilogue.terms:
         linear = _with_term(linear, term, epilogue, places)

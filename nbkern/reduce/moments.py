@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import added, binade, finite, fmax, quick_inverse, rounded_product, total
+from nbkern.intrinsics.numbers import added, binade, finite, fmax, quick_inverse, rounded_product, times, total
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import in_turn, pairwise, repeat
 from nbkern.reduce.engine.fold import Basis, Fold
@@ -32,12 +32,12 @@ def squares(held: np.dtype, bounded: bool) -> Fold:
     size_of, unit, greater = _sizer(held), binade(held)[1], fmax(held)
     zero = held.type(0)
     convert = finite(held) if bounded else as_plain(held)
-    values, scaled = repeat(device(lambda element: convert(element[1]))), repeat(device(lambda x, scale: x * scale))
+    values = repeat(device(lambda element: convert(element[1])))
 
     @device
     def gather(elements: Any, line: Any, settings: Any) -> Any:
         size = size_of(values(elements), settings[0])
-        return size, _add_squares((zero, *scaled(values(elements), unit(size))))
+        return size, _add_squares((zero, *times(values(elements), unit(size))))
 
     @device
     def rebase(state: Any, basis: Any) -> Any:

@@ -15,7 +15,7 @@ from nbkern.linalg.problem import A, Gemm, Planner, Problem, addressable
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.linalg.ternary import cost, few_rows, many_rows
 from nbkern.linalg.ternary.many_rows import TernaryConfig
-from nbkern.linalg.ternary.methods import by_arithmetic, by_mma
+from nbkern.linalg.ternary.methods import Method, by_arithmetic, by_mma, by_pieces_abreast
 from nbkern.linalg.ternary.units import BLOCK
 from nbkern.runtime.devices import Device
 
@@ -25,13 +25,16 @@ def _with_aligned_x(problem: Problem, planner: Planner) -> Gemm:
     return through(problem, {} if addressable(x) else {A: stand_in(x, x.dtype, aligned=True)}, planner)
 
 
-def _on_few_rows(portable: bool, gpu: Device, problem: Problem) -> Gemm:
+def _method(problem: Problem, portable: bool, gpu: Device) -> Method:
     dtype, deep = problem.a.dtype, gpu.assumed >= OLDEST_MMA or SIMULATED
-    on_mma = not portable and (deep or dtype == FLOAT16)
-    method = by_mma(dtype, 16 if deep else 8) if on_mma else by_arithmetic(dtype)
-    return _with_aligned_x(
-        problem, lambda usable: few_rows.plan(usable, method, *cost.shape(usable, method.group, gpu))
-    )
+    if portable or not (deep or dtype == FLOAT16):
+        return by_arithmetic(dtype)
+    return by_pieces_abreast() if dtype == FLOAT32 and problem.sides[1] <= 2 else by_mma(dtype, 16 if deep else 8)
+
+
+def _on_few_rows(portable: bool, gpu: Device, problem: Problem) -> Gemm:
+    method = _method(problem, portable, gpu)
+    return _with_aligned_x(problem, lambda usable: few_rows.plan(usable, method, *cost.shape(usable, method, gpu)))
 
 
 def _on_many_rows(

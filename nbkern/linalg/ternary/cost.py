@@ -15,6 +15,7 @@ from nbkern.linalg.problem import Problem, transpose_of
 from nbkern.linalg.ternary.feeds import Step
 from nbkern.linalg.ternary.few_rows import Shape
 from nbkern.linalg.ternary.many_rows import TernaryConfig
+from nbkern.linalg.ternary.methods import Method
 from nbkern.linalg.ternary.units import BLOCK, MOST_UNITS, units_down
 from nbkern.runtime.devices import Device
 
@@ -28,6 +29,9 @@ _FLOAT32_STEPS = {
 }  # fmt: skip
 _SHORTEST_PART = 4
 """Steps."""
+
+_TILES = (2, 2, 4), (MOST_UNITS, 4, 4), (7, 7, 8), (7, 6, 8)
+"""By the products that a unit takes: the most units that fit in registers, and the units and warps for many waves."""
 
 _RING_WEIGHTS, _HALF_SHARED, _OVER_A_THIRD = 64 << 10, 112 << 10, 80 << 10
 _SHORTEST_WALK = 8
@@ -44,32 +48,33 @@ def _most_rows(problem: Problem) -> int:
 
 def _stages(step: Step, warps: int) -> int:
     """Of a ring, which pays while most of it is weights."""
-    if step.itemsize > 2 or step.rows > step.group or step.stage_bytes > 2 * step.span:
-        return 0
-    return min(round(_RING_WEIGHTS / (warps * step.span)), _HALF_SHARED // (warps * step.stage_bytes), MOST_STAGES)
+    wanted, room = round(_RING_WEIGHTS / (warps * step.span)), _HALF_SHARED // (warps * step.stage_bytes)
+    return min(wanted, room, MOST_STAGES) * (step.stage_bytes <= 2 * step.span)
 
 
-def shape(problem: Problem, group: int, gpu: Device) -> tuple[Shape, int, int]:
+def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, int]:
     """And the tiles across, and the parts of K.
 
-    If one wave will do, every multiprocessor gets a block, and has room for just one more. A kernel that starts early
-    then puts one block on each too.
+    If one wave will do, every multiprocessor gets a block, and on Hopper has room for just one more. A kernel that
+    starts early then puts one block on each too.
     """
-    (batch, m, n, k), size, on_mma = problem.sides, problem.a.dtype.itemsize, group > 1
-    rows = min(1 << (m - 1).bit_length(), _most_rows(problem) if on_mma else 4)
-    bands, total, blocks, light = batch * -(-m // rows), units_down(n), k // BLOCK, rows <= group and size == 2
-    most = (MOST_UNITS if light else MOST_UNITS - 1) if on_mma else 2
-    across = min(max(gpu.multiprocessors // bands, 1), total)
-    if one_wave := across * most >= total and bands <= gpu.multiprocessors:
-        units = -(-total // across)
-        warps = 16 if units <= 2 and on_mma and size == 2 and gpu.has_wgmma else 8
-    else:
-        across = -(-total // (min(most, 4) if light else most))
-        units, warps = -(-total // across), 4 if light or not on_mma else 8
+    (batch, m, n, k), size, processors = problem.sides, problem.a.dtype.itemsize, gpu.multiprocessors
+    rows = min(1 << (m - 1).bit_length(), _most_rows(problem) if method.products else 4)
+    products, bands, total, blocks = (
+        method.products * -(-rows // method.group),
+        batch * -(-m // rows),
+        units_down(n),
+        k // BLOCK,
+    )
+    widest, width, team = _TILES[min(products, 3)]
+    across = min(processors // bands, total)
+    one_wave = across * widest >= total
+    across = across if one_wave else -(-total // width)
+    units, paired = -(-total // across), one_wave and products > 0 and gpu.has_wgmma
+    warps = 16 if paired and units <= 2 and size == 2 else 8 if one_wave else team
     warps = min(warps, 1 << (max(blocks, -(-units // 2)) - 1).bit_length())
-    splits = max(min(gpu.multiprocessors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)
-    paired = one_wave and on_mma and gpu.has_wgmma
-    stages = _stages(Step(units, rows, group, size), warps) if paired else 0
+    stages = _stages(Step(units, rows, method.group, size), warps) if paired and products == 1 else 0
+    splits = max(min(processors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)
     return Shape(rows, units, warps, stages, one_wave and not stages, _OVER_A_THIRD * paired), across, splits
 
 

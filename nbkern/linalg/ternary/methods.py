@@ -4,19 +4,22 @@ from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from numba import cuda
 
 from nbkern.dtypes import BFLOAT16, FLOAT32
 from nbkern.intrinsics.bits import from_bits, to_bits, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import narrow_mma
-from nbkern.intrinsics.numbers import dot
+from nbkern.intrinsics.numbers import dot, times
 from nbkern.intrinsics.shuffle import warp_total
-from nbkern.intrinsics.unroll import recut, repeat
+from nbkern.intrinsics.unroll import recut, regroup, repeat
+from nbkern.linalg.pieces import PIECES
 from nbkern.linalg.strips import strips
 from nbkern.linalg.ternary.units import BLOCK, fragments, two_rows
 
-_ZERO, _RAISED, _LOWERED = np.array([0, 2**16, 2**-16], FLOAT32)
+_ZERO, _ONE, _RAISED, _LOWERED = np.array([0, 1, 2**16, 2**-16], FLOAT32)
 _ZEROS = (_ZERO,) * 4
+_MMA_CELLS = tuple((row, line) for line in (0, 8) for row in (0, 1))
 _bits, _number, _in_pairs = to_bits(FLOAT32), from_bits(FLOAT32), recut(2)
 
 
@@ -24,6 +27,8 @@ class Method(NamedTuple):
     """A lane reads one row of x in each group of rows, and has a tuple of sums for each group and unit."""
 
     group: int
+    products: int
+    """That the tensor cores make for a group."""
     prepare: Function
     """Its bits of a block of x, to an operand."""
     decode: Function
@@ -44,7 +49,8 @@ _tops = repeat(device(lambda pair: u32(_bits(pair[0]) >> 16 | _bits(pair[1]) & 0
 _top = device(lambda x: _number(_bits(x) & 0xFFFF0000))
 # Scaled up, the rest is exact for subnormals too. An infinity has none.
 _raised_rest = repeat(device(lambda x: _ZERO if x == _top(x) else (x - _top(x)) * _RAISED))
-_rest, _lowered = repeat(device(lambda x: x - _top(x))), repeat(device(lambda x: x * _LOWERED))
+_rest = repeat(device(lambda x: x - _top(x)))
+_joined = repeat(device(lambda sums: sums[0] + (sums[1] + sums[2]) * _LOWERED))
 
 
 @device
@@ -55,19 +61,38 @@ def _pieces(x: Any) -> Any:
 
 @cache
 def by_mma(dtype: np.dtype, step: int) -> Method:
-    """float32 is three bfloat16 pieces. They go smallest first, because the tensor cores truncate as they add."""
+    """float32 is three bfloat16 pieces."""
     decode, mma = _decoder(dtype), narrow_mma(BFLOAT16 if dtype == FLOAT32 else dtype, BLOCK, step)
     if dtype == FLOAT32:
         prepare = device(lambda bits: _pieces(decode(bits)))
-        multiply = device(lambda x, a: mma(_lowered(mma(mma(_ZEROS, a, x[2]), a, x[1])), a, x[0]))
+        each = repeat(device(lambda piece, a: mma(_ZEROS, a, piece)))
+        multiply = device(lambda x, a: _joined(regroup(each(x, a))))
     else:
         prepare, multiply = device(lambda bits: bits), device(lambda x, a: mma(_ZEROS, a, x))
-    cells = tuple((row, line) for line in (0, 8) for row in (0, 1))
-    return Method(8, prepare, fragments, multiply, device(lambda sums: sums), cells)
+    return Method(
+        8, PIECES if dtype == FLOAT32 else 1, prepare, fragments, multiply, device(lambda sums: sums), _MMA_CELLS
+    )
+
+
+@cache
+def by_pieces_abreast() -> Method:
+    """Two rows of float32 leave room among `mma`'s eight for all their pieces, so one product does for three."""
+    decode, mma = _decoder(FLOAT32), narrow_mma(BFLOAT16, BLOCK, 16)
+    own = repeat(
+        device(lambda a, b, c, piece: a if piece == 0 else b if piece == 1 else c if piece == 2 else u32(0)), 3
+    )
+
+    @device
+    def prepare(bits: Any) -> Any:
+        first, second, third = _pieces(decode(bits))
+        return own(first, second, third, u32(cuda.threadIdx.x >> 3 & 3))
+
+    multiply = device(lambda x, a: times(mma(_ZEROS, a, x), _LOWERED if cuda.threadIdx.x & 3 else _ONE))
+    return Method(2, 1, prepare, fragments, multiply, warp_total(4), _MMA_CELLS)
 
 
 @cache
 def by_arithmetic(dtype: np.dtype) -> Method:
     dots = repeat(dot)
     multiply = device(lambda x, weights: dots(weights, x))
-    return Method(1, _decoder(dtype), two_rows, multiply, warp_total(4), ((0, 0), (0, 8)))
+    return Method(1, 0, _decoder(dtype), two_rows, multiply, warp_total(4), ((0, 0), (0, 8)))
