@@ -33,7 +33,7 @@ _SHORTEST_PART = 4
 _TILES = (2, 2, 4), (MOST_UNITS, 4, 4), (7, 7, 8), (7, 6, 8)
 """By the products that a unit takes: the most units that fit in registers, and the units and warps for many waves."""
 
-_RING_WEIGHTS, _HALF_SHARED, _OVER_A_THIRD = 64 << 10, 112 << 10, 80 << 10
+_RING_WEIGHTS, _HALF_SHARED, _OVER_A_THIRD = 52 << 10, 112 << 10, 80 << 10
 _SHORTEST_WALK = 8
 """Steps of a warp."""
 
@@ -47,9 +47,9 @@ def _most_rows(problem: Problem) -> int:
 
 
 def _stages(step: Step, warps: int) -> int:
-    """Of a ring, which pays while most of it is weights."""
-    wanted, room = round(_RING_WEIGHTS / (warps * step.span)), _HALF_SHARED // (warps * step.stage_bytes)
-    return min(wanted, room, MOST_STAGES) * (step.stage_bytes <= 2 * step.span)
+    """Of a ring, which pays while nearly all of it is weights."""
+    stages = min(max(round(_RING_WEIGHTS / (warps * step.span)), 2), MOST_STAGES)
+    return stages if step.stage_bytes <= 1.4 * step.span and stages * warps * step.stage_bytes <= _HALF_SHARED else 0
 
 
 def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, int]:
@@ -58,22 +58,21 @@ def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, in
     If one wave will do, every multiprocessor gets a block, and on Hopper has room for just one more. A kernel that
     starts early then puts one block on each too.
     """
-    (batch, m, n, k), size, processors = problem.sides, problem.a.dtype.itemsize, gpu.multiprocessors
+    (batch, m, n, k), processors = problem.sides, gpu.multiprocessors
     rows = min(1 << (m - 1).bit_length(), _most_rows(problem) if method.products else 4)
-    products, bands, total, blocks = (
-        method.products * -(-rows // method.group),
-        batch * -(-m // rows),
-        units_down(n),
-        k // BLOCK,
-    )
-    widest, width, team = _TILES[min(products, 3)]
-    across = min(processors // bands, total)
-    one_wave = across * widest >= total
-    across = across if one_wave else -(-total // width)
-    units, paired = -(-total // across), one_wave and products > 0 and gpu.has_wgmma
-    warps = 16 if paired and units <= 2 and size == 2 else 8 if one_wave else team
+    bands, total, blocks = batch * -(-m // rows), units_down(n), k // BLOCK
+    products = method.products * -(-rows // method.group)
+    (widest, width, warps), across = _TILES[products], min(processors // bands, total)
+    if one_wave := across * widest >= total:
+        units = -(-total // across)
+        warps = 16 if gpu.has_wgmma and units <= 2 and products in (1, 2) else 8
+    else:
+        waves = -(-bands * -(-total // width) // processors)
+        units = -(-total // (waves * processors // bands))  # as narrow as these waves allow
+        across = -(-total // units)
     warps = min(warps, 1 << (max(blocks, -(-units // 2)) - 1).bit_length())
-    stages = _stages(Step(units, rows, method.group, size), warps) if paired and products == 1 else 0
+    paired, step = one_wave and gpu.has_wgmma, Step(units, rows, method.group, problem.a.dtype.itemsize)
+    stages = _stages(step, warps) if paired and products == 1 else 0
     splits = max(min(processors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)
     return Shape(rows, units, warps, stages, one_wave and not stages, _OVER_A_THIRD * paired), across, splits
 

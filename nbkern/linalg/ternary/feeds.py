@@ -108,8 +108,11 @@ def direct(step: Step, looks_ahead: bool) -> Feed:
     return Feed(start, begin, device(lambda state, block, walk: state), advance, device(lambda unit: unit))
 
 
-def ring(step: Step, stages: int, barriers_at: int, eager: int) -> Feed:
-    """Each warp has its own. The copy engine fills a stage with the units and then the rows."""
+def ring(step: Step, stages: int, barriers_at: int) -> Feed:
+    """Each warp has its own. The copy engine fills a stage with the units and then the rows.
+
+    The last stage is not filled early: so many loads would hold up the end of the kernel before.
+    """
     span, apart, pitch, row_bytes, rows = step.span, step.stage_bytes, step.pitch, BLOCK * step.itemsize, step.rows
     pack, word, following = shared_load(unsigned(4), 4), shared_load(unsigned(4), 1), follower(stages)
     read_pack = device(lambda at, _: pack(u32(at)))
@@ -138,7 +141,7 @@ def ring(step: Step, stages: int, barriers_at: int, eager: int) -> Feed:
             for stage in range(stages):
                 create(parts_of(stage, walk)[1], 1)
             publish()
-            for stage in range(eager):
+            for stage in range(stages - 1):
                 fill(stage, i32(block + stage * walk[STRIDE]), walk, True, False)
         return u32(0), u32(0)
 
@@ -146,7 +149,7 @@ def ring(step: Step, stages: int, barriers_at: int, eager: int) -> Feed:
     def begin(place: Any, block: Any, walk: Any) -> Any:
         if elected():
             for stage in range(stages):
-                fill(stage, i32(block + stage * walk[STRIDE]), walk, stage >= eager, True)
+                fill(stage, i32(block + stage * walk[STRIDE]), walk, stage == stages - 1, True)
         sync_warp()
         return place
 

@@ -54,8 +54,6 @@ class Shape(NamedTuple):
     looks_ahead: bool = False
     """Whether, without a ring, it asks the L2 cache for the next step's weights."""
     least_shared: int = 0
-    left: int = 0
-    eager: int = 99
 
     @property
     def width(self) -> int:
@@ -159,13 +157,9 @@ def _kernel(method: Method, itemsize: int, shape: Shape, epilogue: Epilogue) -> 
     step, threads = Step(units, rows, method.group, itemsize), warps * WARP
     barriers_at = max(stages * step.stage_bytes, rows * shape.pitch)  # in the end the sums take the ring's place
     room = barriers_at + (stages + stages % 2) * BARRIER_BYTES
-    feed = (
-        feeds.ring(step, stages, barriers_at, min(stages, shape.eager))
-        if stages
-        else feeds.direct(step, shape.looks_ahead)
-    )
+    feed = feeds.ring(step, stages, barriers_at) if stages else feeds.direct(step, shape.looks_ahead)
     (start, begin, take, advance, read_unit), (prepare, finish) = feed, _finisher(shape, room, epilogue)
-    add, put, last_steps = _adder(method, read_unit), _putter(method, shape), shape.left or (2 if stages else 1)
+    add, put, last_steps = _adder(method, read_unit), _putter(method, shape), max(stages, 1)
     zeros = (((np.float32(0),) * len(method.cells),) * -(-rows // method.group),) * units
 
     @cuda.jit

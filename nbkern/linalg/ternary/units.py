@@ -23,7 +23,7 @@ UNIT_ROWS = 16
 RUN = 8
 _CODE_BYTES = UNIT_ROWS * BLOCK // 4
 UNIT_BYTES = _CODE_BYTES + 2 * UNIT_ROWS
-MOST_UNITS = 8
+MOST_UNITS = 12
 """That a warp reads down the rows at once. The last may lie past the end, so that many spare ones follow."""
 
 TERNARY = np.dtype([("ternary", "u1")])
