@@ -1,5 +1,6 @@
 """`linear` on a TernaryWeight. The simulator runs each kernel's source on small shapes, and a GPU on large ones too."""
 
+import operator
 from functools import lru_cache
 
 import numpy as np
@@ -10,7 +11,8 @@ from support import LAYOUTS, Placed, noise, ternary, ternary_blocks
 import nbkern as nk
 from nbkern import GemmConfig, TernaryWeight
 from nbkern.dtypes import BY_NAME
-from nbkern.linalg.ternary import cost
+from nbkern.linalg.recipe import Recipe
+from nbkern.linalg.ternary import choice, cost
 from nbkern.linalg.ternary.few_rows import Shape
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
@@ -63,7 +65,9 @@ def test_rows(dtype, backend, rows):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "k"), [(14336, 4096), (4096, 14336), (1, 128), (40, 131_072), (70_001, 256)])
+@pytest.mark.parametrize(
+    ("n", "k"), [(14336, 4096), (4096, 14336), (1, 128), (40, 131_072), (25_001, 2304), (70_001, 256)]
+)
 def test_shapes(n, k):
     for m in 1, 16, 130:
         linear(nk.to_device(noise((m, k), "bfloat16")), weights(n, k))
@@ -109,20 +113,37 @@ def test_the_whole_epilogue(kernel):
     assert linear(x, (weight, matrix), out_dtype="float32", **kernel).dtype == "float32"
 
 
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize("layout", ["offset", "fortran", "reversed"] if SIMULATED else LAYOUTS)
-def test_any_strides(kernel, layout):
-    x, (weight, matrix) = noise((3, 128), "float16"), weights(24, 128)
-    placed, out = Placed(x, layout), Placed(np.full((3, 24), np.nan, "f2"), layout)
+def test_any_strides(kernel, layout, dtype):
+    x, (weight, matrix) = noise((3, 128), dtype), weights(24, 128)
+    placed, out = Placed(x, layout), Placed(np.full((3, 24), np.nan, dtype), layout)
     nk.linear(placed.array, weight, out=out.array, **kernel)
     placed.assert_untouched()
     out.assert_untouched(outside_only=True)
     check(out.array, reference.linear(x, matrix))
 
 
-def test_leading_axes(kernel):
-    x = nk.to_device(noise((2, 3, 3, 128), "float16"))
-    for view in x[0, 0, 0], x[:, :1], x[:, 1, :2], x[:, :2, 0].transpose(1, 0, 2), x[:0]:
+@pytest.fixture(params=["as one matrix", "as a batch"])
+def batches(request, monkeypatch):
+    monkeypatch.setattr(choice, "_TALL", 128 * (request.param == "as one matrix"))
+    Recipe.gemm.cache_clear()
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+def test_leading_axes(kernel, batches, dtype):
+    x = nk.to_device(noise((2, 3, 3, 128), dtype))
+    by_columns = nk.copy(x[0].transpose(0, 2, 1)).transpose(0, 2, 1)[1:]
+    for view in x[0, 0, 0], x[:, 1, :2], x[:, :2, 0].transpose(1, 0, 2), by_columns, x[:0]:
         assert isinstance(linear(view, weights(24, 128), **kernel), nk.Array)
+
+
+def test_terms_that_break_up_a_batch(kernel, batches):
+    (weight, matrix), x, old = weights(24, 128), noise((2, 3, 128), "float16"), noise((2, 3, 24), "float16", 1)
+    out, keywords = Placed(old, "window"), {"beta": -1, "residual": noise((3, 24))}
+    nk.linear(x, weight, out=out.array, **keywords, **kernel)
+    out.assert_untouched(outside_only=True)
+    check(out.array, reference.linear(x, matrix, out=old, **keywords))
 
 
 def test_in_place():
@@ -226,5 +247,7 @@ def test_bad_input(error, words, x, keywords):
 
 
 def test_only_linear_takes_one():
-    with pytest.raises(TypeError, match="TernaryWeight"):
-        nk.matmul(noise(24), weights(24, 128)[0])
+    weight = weights(24, 128)[0]
+    for call in nk.matmul, operator.matmul, lambda x, w: nk.to_device(x) @ w, lambda x, w: nk.linear(w, x):
+        with pytest.raises(TypeError, match=r"linear\(x, weight\)"):
+            call(noise(24), weight)

@@ -6,7 +6,7 @@ from functools import partial
 from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.problem import B, Gemm, Planner, Problem, by_columns
 from nbkern.linalg.stand_ins import stand_in, through
-from nbkern.memory.layout import Layout, broadcast_strides, layout
+from nbkern.memory.layout import Layout, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
 
 _BYTES_FOR_A_LAUNCH = 8 << 20
@@ -64,3 +64,10 @@ def as_batch(problem: Problem, planner: Planner) -> Gemm:
     if problem.b.strides[0] == 0 and all(tall.values()):
         problem = problem.replacing({place: single(each) for place, each in tall.items() if each})
     return planner(problem)
+
+
+def as_one_matrix(problem: Problem, planner: Planner) -> Gemm:
+    """For a batch with one `b`. The arrays that keep it from being one tall product are copied."""
+    apart = {place: each for place, each in enumerate(problem.arrays) if each and not _merged(each, 2) and place != B}
+    stand_ins = {place: dense_layout(each.shape, each.dtype) for place, each in apart.items()}
+    return through(problem, stand_ins, partial(as_batch, planner=planner))

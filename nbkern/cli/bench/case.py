@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbkern as nk
+from nbkern.dtypes import BY_NAME
 
 _NOISE = (1 << 22) + 7
-ROTATED_BYTES = 256 << 20
+_ROTATED_BYTES = 256 << 20
 """Several times the largest L2 cache."""
 
 
@@ -80,13 +81,16 @@ def random_array(shape: Sequence[int], dtype: str, seed: int = 0) -> nk.Array:
     return nk.copy(repeated.reshape(-1)[start : start + size]).reshape(shape)
 
 
+def copies(nbytes: int) -> range:
+    """Enough of something this large that none is still in the L2 cache when its turn comes again."""
+    return range(min(-(-_ROTATED_BYTES // nbytes), 64))
+
+
 def rotation(shapes: Sequence[Sequence[int]], dtypes: Sequence[str]) -> list[list[nk.Array]]:
-    """Enough sets of inputs that none is still in the L2 cache when its turn comes again."""
-    sets: list[list[nk.Array]] = []
-    while len(sets) < 64 and sum(array.nbytes for each in sets for array in each) < ROTATED_BYTES:
-        seed = len(sets) * len(shapes)
-        sets.append([random_array(*each, seed + i) for i, each in enumerate(zip(shapes, dtypes, strict=True))])
-    return sets
+    """`copies` of a set of inputs."""
+    kinds = list(zip(shapes, dtypes, strict=True))
+    turns = copies(sum(math.prod(shape) * BY_NAME[dtype].itemsize for shape, dtype in kinds))
+    return [[random_array(*kind, turn * len(kinds) + i) for i, kind in enumerate(kinds)] for turn in turns]
 
 
 def on(name: str, function: Callable[..., Any], sets: Sequence[Sequence[nk.Array]]) -> Callable[[], Contender]:

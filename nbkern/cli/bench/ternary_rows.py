@@ -4,15 +4,9 @@ from functools import partial
 from typing import Any
 
 import nbkern as nk
-from nbkern.cli.bench.case import ROTATED_BYTES, Case, Contender, Row, library, on, random_array
+from nbkern.cli.bench.case import Case, Contender, Row, copies, library, on, random_array
 from nbkern.linalg.ternary.units import BLOCK
 from nbkern.reference import operations as reference
-
-_MOST_COPIES = 64
-
-
-def _copies(nbytes: int) -> range:
-    return range(min(-(-ROTATED_BYTES // nbytes), _MOST_COPIES))
 
 
 def _in_int4(x: nk.Array, weight: nk.TernaryWeight) -> Contender:
@@ -22,7 +16,7 @@ def _in_int4(x: nk.Array, weight: nk.TernaryWeight) -> Contender:
     codes, scales = (dense.sign() + 8).to(torch.uint8), dense.unflatten(1, (-1, BLOCK)).abs().amax(2).T
     packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
     with_zeros = torch.stack([scales, torch.zeros_like(scales)], 2).contiguous()
-    sets = [(torch.from_dlpack(x), packed.clone(), BLOCK, with_zeros.clone()) for _ in _copies(packed.nbytes)]
+    sets = [(torch.from_dlpack(x), packed.clone(), BLOCK, with_zeros.clone()) for _ in copies(packed.nbytes)]
     return Contender(torch._weight_int4pack_mm, sets)
 
 
@@ -32,13 +26,13 @@ def _case(m: int, n: int, k: int, dtype: str) -> Case:
 
     def dense() -> Contender:
         library("torch").backends.cuda.matmul.allow_tf32 = False
-        sets = [(x, weight.dequantize(dtype)) for _ in _copies(n * k * x.itemsize)]
+        sets = [(x, weight.dequantize(dtype)) for _ in copies(n * k * x.itemsize)]
         return on("torch", lambda torch, *operands: torch.nn.functional.linear(*operands), sets)()
 
     has_int4 = dtype == "bfloat16" and not n % 8
     rows, columns = slice(None, None, -(-m // 37)), slice(None, None, -(-n // 41))
     return Case(
-        Contender(nk.linear, [(x, nk.TernaryWeight.quantize(source)) for _ in _copies(weight.nbytes)]),
+        Contender(nk.linear, [(x, nk.TernaryWeight.quantize(source)) for _ in copies(weight.nbytes)]),
         {"torch": dense} | ({"torch.int4": partial(_in_int4, x, weight)} if has_int4 else {}),
         lambda result: result[rows, columns],
         reference.linear(nk.to_host(x[rows]), nk.to_host(weight.dequantize()[columns])),

@@ -11,7 +11,8 @@ from nbkern.intrinsics.mma import OLDEST_MMA
 from nbkern.linalg.choice import obstacle
 from nbkern.linalg.hopper import float32
 from nbkern.linalg.hopper.config import GemmConfig
-from nbkern.linalg.problem import A, Gemm, Planner, Problem, addressable
+from nbkern.linalg.problem import A, Gemm, Planner, Problem, addressable, by_columns
+from nbkern.linalg.stacks import as_one_matrix
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.linalg.ternary import cost, few_rows, many_rows
 from nbkern.linalg.ternary.many_rows import TernaryConfig
@@ -19,10 +20,13 @@ from nbkern.linalg.ternary.methods import Method, by_arithmetic, by_mma, by_piec
 from nbkern.linalg.ternary.units import BLOCK
 from nbkern.runtime.devices import Device
 
+_TALL = 128
+"""Rows, below which the matrices of a batch would each read the weights for too little."""
 
-def _with_aligned_x(problem: Problem, planner: Planner) -> Gemm:
-    x = problem.a
-    return through(problem, {} if addressable(x) else {A: stand_in(x, x.dtype, aligned=True)}, planner)
+
+def _with_x(usable: bool, problem: Problem, planner: Planner) -> Gemm:
+    """If x is not, with a copy whose rows are aligned."""
+    return through(problem, {} if usable else {A: stand_in(problem.a, problem.a.dtype, aligned=True)}, planner)
 
 
 def _method(problem: Problem, portable: bool, gpu: Device) -> Method:
@@ -34,26 +38,32 @@ def _method(problem: Problem, portable: bool, gpu: Device) -> Method:
 
 def _on_few_rows(portable: bool, gpu: Device, problem: Problem) -> Gemm:
     method = _method(problem, portable, gpu)
-    return _with_aligned_x(problem, lambda usable: few_rows.plan(usable, method, *cost.shape(usable, method, gpu)))
+    return _with_x(
+        addressable(problem.a), problem, lambda usable: few_rows.plan(usable, method, *cost.shape(usable, method, gpu))
+    )
 
 
-def _on_many_rows(
-    config: TernaryConfig | None, gpu: Device, problem: Problem, pieces: tuple[int] = (1,), unit: float = 1
-) -> Gemm:
-    chosen, splits = cost.config(problem, config, gpu.multiprocessors)
-    return many_rows.plan(problem, chosen, splits, gpu.multiprocessors, pieces[0], unit)
+def _on_many_rows(config: TernaryConfig | None, gpu: Device, exactly: Planner, problem: Problem) -> Gemm:
+    def plan(usable: Problem, pieces: int = 1, unit: float = 1) -> Gemm:
+        chosen, splits = cost.config(usable, config, gpu.multiprocessors)
+        return many_rows.plan(usable, chosen, splits, gpu.multiprocessors, pieces, unit)
+
+    if problem.dtype != FLOAT32:
+        return _with_x(addressable(problem.a), problem, plan)
+    split = partial(float32.in_pieces, (A,), lambda usable, counts, unit: plan(usable, counts[A], unit), exactly)
+    return _with_x(not by_columns(problem.a), problem, split)  # the pieces are aligned, but lie as x does
 
 
 def _choose(backend: str, config: TernaryConfig | None, gpu: Device, problem: Problem) -> Gemm:
-    few, many = partial(_on_few_rows, backend == "tiled", gpu), partial(_on_many_rows, config, gpu)
-    if config:
-        if reason := obstacle(problem, (A,)):
-            raise ValueError(f"linear: config's kernel cannot run {' x '.join(map(str, problem.sides[1:]))}: {reason}")
-    elif backend == "tiled" or not gpu.has_wgmma or obstacle(problem, (A,)) or cost.is_few(problem):
-        return few(problem)
-    if problem.dtype == FLOAT32:
-        return float32.in_pieces((A,), many, few, problem)
-    return _with_aligned_x(problem, many)
+    (batch, m, n, k), few = problem.sides, partial(_on_few_rows, backend == "tiled", gpu)
+    if batch > 1 and m < _TALL:
+        return as_one_matrix(problem, partial(_choose, backend, config, gpu))
+    reason = obstacle(problem, (A,))
+    if config and reason:
+        raise ValueError(f"linear: config's kernel cannot run {m} x {n} x {k}: {reason}")
+    if config or (backend != "tiled" and gpu.has_wgmma and not reason and not cost.is_few(problem)):
+        return _on_many_rows(config, gpu, few, problem)
+    return few(problem)
 
 
 def planner(x: np.dtype, out_dtype: Any, backend: str, config: GemmConfig | None, gpu: Device) -> Planner:

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -30,8 +31,16 @@ _FLOAT32_STEPS = {
 _SHORTEST_PART = 4
 """Steps."""
 
-_TILES = (2, 2, 4), (MOST_UNITS, 4, 4), (7, 7, 8), (7, 6, 8)
-"""By the products that a unit takes: the most units that fit in registers, and the units and warps for many waves."""
+
+class _Tile(NamedTuple):
+    most_units: int
+    """That fit in registers. The other two are for many waves."""
+    units: int
+    warps: int
+
+
+_TILES = _Tile(2, 2, 4), _Tile(MOST_UNITS, 4, 4), _Tile(7, 7, 8), _Tile(7, 6, 8)
+"""By the number of `mma` products that a unit takes."""
 
 _RING_WEIGHTS, _HALF_SHARED, _OVER_A_THIRD = 52 << 10, 112 << 10, 80 << 10
 _SHORTEST_WALK = 8
@@ -55,7 +64,7 @@ def _stages(step: Step, warps: int) -> int:
 def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, int]:
     """And the tiles across, and the parts of K.
 
-    If one wave will do, every multiprocessor gets a block, and on Hopper has room for just one more. A kernel that
+    If one wave will do, every multiprocessor gets a block, and on Hopper has room for one more at most. A kernel that
     starts early then puts one block on each too.
     """
     (batch, m, n, k), processors = problem.sides, gpu.multiprocessors
@@ -74,7 +83,8 @@ def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, in
     paired, step = one_wave and gpu.has_wgmma, Step(units, rows, method.group, problem.a.dtype.itemsize)
     stages = _stages(step, warps) if paired and products == 1 else 0
     splits = max(min(processors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)
-    return Shape(rows, units, warps, stages, one_wave and not stages, _OVER_A_THIRD * paired), across, splits
+    chosen = Shape(rows, units, warps, stages, looks_ahead=one_wave and not stages, least_shared=_OVER_A_THIRD * paired)
+    return chosen, across, splits
 
 
 @cache

@@ -41,7 +41,7 @@ def _tensors(path: str, version: tuple[int, ...]) -> dict[str, _Tensor]:
     except (ValueError, IndexError, KeyError, OverflowError) as error:
         unknown = re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error))
         if not unknown:
-            raise ValueError(f"{got} is truncated or damaged; the gguf package says: {error}") from None
+            raise ValueError(f"{got} is truncated, damaged or too new; the gguf package says: {error}") from None
         why = ", which several projects use for different layouts" * (unknown[1] == _DISPUTED_TYPE)
         raise ValueError(
             f"{got} has a tensor of type {unknown[1]}{why}, so the gguf package cannot open it; "

@@ -28,7 +28,7 @@ from nbkern.linalg.hopper.launch import GIVEN, OPERANDS_AT, launcher
 from nbkern.linalg.hopper.main_loop import Multiplier, warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader
 from nbkern.linalg.hopper.order import FIRST_K, ROW
-from nbkern.linalg.problem import A, B, Gemm, Problem, turned
+from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, turned
 from nbkern.linalg.split_k import in_parts
 from nbkern.linalg.ternary.units import (
     BLOCK,
@@ -68,6 +68,7 @@ class TernaryConfig(GemmConfig):
 
 def plan(problem: Problem, config: TernaryConfig, splits: int, processors: int, pieces: int, unit: float) -> Gemm:
     """For an x that is `addressable`, each of whose matrices is so many `pieces`, in this `unit`."""
+    assert addressable(problem.a)
     (_, _, n, k), x = problem.sides, Operand.of(config, B, problem.a.dtype, True, pieces, True)
     numbers, maps = ((units_down(n), k // BLOCK, 0), x.run_time(problem.a)), (((), ()), x.maps(problem.a))
     launch = partial(launcher, config, splits, processors, partial(_kernel, config, x, unit), numbers, maps)

@@ -1,7 +1,7 @@
 """`TernaryWeight`."""
 
 import os
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from nbkern.linalg.ternary import gguf_file, packing
 from nbkern.linalg.ternary.expand import expand
 from nbkern.linalg.ternary.fit import fitted
 from nbkern.linalg.ternary.formats import FORMATS, PLAIN, format_for
-from nbkern.linalg.ternary.packing import INFINITE_SCALE, NAN_SCALE, PLUS_TWO
+from nbkern.linalg.ternary.packing import INFINITE_SCALE, NAN_SCALE, PLUS_TWO, TWO_SCALES
 from nbkern.linalg.ternary.units import BLOCK, TERNARY
 from nbkern.memory.array import Array, allocate, copy_into
 from nbkern.memory.export import at_home
@@ -63,7 +63,7 @@ class TernaryWeight:
 
     __slots__ = ("__weakref__", "_units")
     _units: Array
-    """Its layout has the weight's shape, and no strides."""
+    """Its layout has the weight's shape, and strides of zero."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         raise TypeError("a TernaryWeight comes from TernaryWeight.quantize, .from_blocks or .from_gguf")
@@ -72,7 +72,8 @@ class TernaryWeight:
     def _of(cls, call: Call, blocks: Array, shape: Shape, format: str, errors: dict[int, str]) -> "TernaryWeight":
         units, faults = packing.to_units(blocks, shape, FORMATS[format])
         call.release()
-        for fault, place in faults.items():
+        if faults:
+            fault, place = min(faults.items())
             raise ValueError(f"{call.operation}: {errors[fault].format(place)}")
         weight = object.__new__(cls)
         weight._units = Array(units.address, layout(shape, (0, 0), TERNARY, 0), units.owner)
@@ -125,9 +126,9 @@ class TernaryWeight:
             chosen = format_for(call.operation, format, self.shape[1])
             blocks, faults = packing.from_units(call.input("the weight", self._units), self.shape, chosen)
             call.release()
-            for place in faults.values():
+            if faults:
                 raise ValueError(
-                    f"{call.operation}: two neighbouring scales differ, at {place}; "
+                    f"{call.operation}: two neighbouring scales differ, at {faults[TWO_SCALES]}; "
                     f"{format} takes one scale for each {chosen.weights} weights"
                 )
             return download(blocks)
@@ -159,6 +160,9 @@ class TernaryWeight:
     def device(self) -> int:
         """The index of its GPU."""
         return self._units.device
+
+    def __array__(self, *arguments: Any, **keywords: Any) -> NoReturn:
+        raise TypeError("a TernaryWeight is not an array; pass it to linear(x, weight), or use its dequantize()")
 
     def __repr__(self) -> str:
         return f"nbkern.TernaryWeight(shape={self.shape})"
