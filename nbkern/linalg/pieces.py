@@ -2,8 +2,13 @@
 
 import itertools
 
+import numpy as np
+
 PIECES = 3
 """That a float32 is the sum of, largest first."""
+
+RAISED = np.float32(2**16)
+"""Scaled by this, the smallest float32 is a bfloat16."""
 
 
 def products_of(ones: int, others: int) -> list[tuple[int, int]]:

@@ -38,7 +38,7 @@ def _draw_curves(figure: Any, rows: dict[str, Any]) -> None:
             axes.loglog(list(points), gains, "-" if name == against else ".-", base=2, color=colour, label=name)
         axes.set(title=title, xlabel="M", xticks=list(points)[::2])
         axes.xaxis.set_major_formatter("{x:g}")
-        axes.yaxis.set_major_formatter("{x:.2g}x")
+        axes.yaxis.set_major_formatter(lambda gain, _: f"{gain:g}x" if gain >= 1 else f"1/{1 / gain:g}x")
         axes.grid(alpha=0.3)
     panels[0].set_ylabel(f"speed-up over {against}")
     panels[0].legend()

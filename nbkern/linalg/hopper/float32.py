@@ -24,7 +24,7 @@ from nbkern.linalg.cuts import cut, in_cuts
 from nbkern.linalg.epilogue import STRIDES
 from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import GemmConfig
-from nbkern.linalg.pieces import PIECES
+from nbkern.linalg.pieces import PIECES, RAISED
 from nbkern.linalg.problem import GUARD, A, B, Gemm, Planner, Problem, by_columns, in_packs, transposed
 from nbkern.linalg.stand_ins import stand_in
 from nbkern.linalg.strips import joined, strips
@@ -36,7 +36,6 @@ from nbkern.runtime.kernel import Kernel, Launch
 
 MOST_WORKSPACE = 1 << 30
 _FEWER_PIECES = {BFLOAT16: 1, FLOAT16: 2}
-_RAISED = np.float32(2**16)
 _TOO_LARGE = np.float32(2**44)
 """Below this, no sum of a stage's scaled products overflows."""
 
@@ -94,7 +93,7 @@ def in_pieces(places: Places, on_pieces: Callable[..., Gemm], as_given: Planner,
     operands = [_lines(problem, place) for place in places]
     (firsts, counts), splitters = zip(*map(_pieces_of, operands), strict=True), [*map(_splitter, operands)]
     stand_ins = {place: each if place == A else transposed(each) for place, each in zip(places, firsts, strict=True)}
-    fast, exact = on_pieces(problem.replacing(stand_ins), counts, float(_RAISED) ** -len(places)), as_given(problem)
+    fast, exact = on_pieces(problem.replacing(stand_ins), counts, float(RAISED) ** -len(places)), as_given(problem)
 
     def gemm(*words: int) -> None:
         pieces, flag = [*map(Allocation, rooms)], zeroed(_FLAG)
@@ -129,7 +128,7 @@ def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
     read_all = joined(read, tuple(range(0, _RUN, count)))
     write, raise_flag, number, in_pairs = store(4, _RUN // 2), store(4, 1, True), from_bits(FLOAT32), recut(2)
     all_small = folded(device(lambda so_far, x: so_far & (abs(x) < _TOO_LARGE)))
-    raised, rounded = repeat(device(lambda x: x * _RAISED)), repeat(pair_encoder(BFLOAT16))
+    raised, rounded = repeat(device(lambda x: x * RAISED)), repeat(pair_encoder(BFLOAT16))
     rest = repeat(device(lambda pair, bits: (pair[0] - number(bits << 16), pair[1] - number(bits & 0xFFFF0000))), 2)
 
     @cuda.jit

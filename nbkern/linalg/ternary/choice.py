@@ -25,7 +25,7 @@ _TALL = 128
 
 
 def _with_x(usable: bool, problem: Problem, planner: Planner) -> Gemm:
-    """If x is not, with a copy whose rows are aligned."""
+    """Unless x is `usable`, the planner gets a copy with aligned rows."""
     return through(problem, {} if usable else {A: stand_in(problem.a, problem.a.dtype, aligned=True)}, planner)
 
 

@@ -56,9 +56,10 @@ def _most_rows(problem: Problem) -> int:
 
 
 def _stages(step: Step, warps: int) -> int:
-    """Of a ring, which pays while nearly all of it is weights."""
+    """Of a ring, which pays while nearly all its bytes, and a good share of its copies, are weights."""
     stages = min(max(round(_RING_WEIGHTS / (warps * step.span)), 2), MOST_STAGES)
-    return stages if step.stage_bytes <= 1.4 * step.span and stages * warps * step.stage_bytes <= _HALF_SHARED else 0
+    pays = step.rows <= 2 and step.stage_bytes <= 1.4 * step.span
+    return stages if pays and stages * warps * step.stage_bytes <= _HALF_SHARED else 0
 
 
 def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, int]:
@@ -74,7 +75,8 @@ def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, in
     (widest, width, warps), across = _TILES[products], min(processors // bands, total)
     if one_wave := across * widest >= total:
         units = -(-total // across)
-        warps = 16 if gpu.has_wgmma and units <= 2 and products in (1, 2) else 8
+        narrow = units <= (3 if rows > 2 and blocks >= 8 * _SHORTEST_WALK else 2)
+        warps = 16 if gpu.has_wgmma and narrow and products in (1, 2) else 8
     else:
         waves = -(-bands * -(-total // width) // processors)
         units = -(-total // (waves * processors // bands))  # as narrow as these waves allow

@@ -176,11 +176,8 @@ def _kernel(method: Method, itemsize: int, shape: Shape, epilogue: Epilogue) -> 
         warp, row = i32(shuffle_index(i32(cuda.threadIdx.x >> 5), 0)), band * rows
         first, columns = tile * shares[0] + min(tile, shares[1]), i32(UNIT_ROWS * (shares[0] + (tile < shares[1])))
         block, stride, blocks = i32(split * warps + warp), i32(splits[0] * warps), i32(k >> 7)
-        x, last_row, own = (
-            words[A] + batch * a[0] + row * a[1],
-            i32(min(m - row, rows) - 1),
-            u32(shared_start() + warp * room),
-        )
+        x, last_row = words[A] + batch * a[0] + row * a[1], i32(min(m - row, rows) - 1)
+        own = u32(shared_start() + warp * room)
         walk = words[B] + first * UNIT_BYTES, between, x, a[1], last_row, stride, blocks, own
         started = start(block, walk)
         if early:

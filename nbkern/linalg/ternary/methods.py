@@ -13,11 +13,11 @@ from nbkern.intrinsics.mma import narrow_mma
 from nbkern.intrinsics.numbers import dot, times
 from nbkern.intrinsics.shuffle import warp_total
 from nbkern.intrinsics.unroll import recut, regroup, repeat
-from nbkern.linalg.pieces import PIECES
+from nbkern.linalg.pieces import PIECES, RAISED
 from nbkern.linalg.strips import strips
 from nbkern.linalg.ternary.units import BLOCK, fragments, two_rows
 
-_ZERO, _ONE, _RAISED, _LOWERED = np.array([0, 1, 2**16, 2**-16], FLOAT32)
+_ZERO, _ONE, _LOWERED = np.array([0, 1, 1 / RAISED], FLOAT32)
 _ZEROS = (_ZERO,) * 4
 _MMA_CELLS = tuple((row, line) for line in (0, 8) for row in (0, 1))
 _bits, _number, _in_pairs = to_bits(FLOAT32), from_bits(FLOAT32), recut(2)
@@ -48,7 +48,7 @@ def _decoder(dtype: np.dtype) -> Function:
 _tops = repeat(device(lambda pair: u32(_bits(pair[0]) >> 16 | _bits(pair[1]) & 0xFFFF0000)))
 _top = device(lambda x: _number(_bits(x) & 0xFFFF0000))
 # Scaled up, the rest is exact for subnormals too. An infinity has none.
-_raised_rest = repeat(device(lambda x: _ZERO if x == _top(x) else (x - _top(x)) * _RAISED))
+_raised_rest = repeat(device(lambda x: _ZERO if x == _top(x) else (x - _top(x)) * RAISED))
 _rest = repeat(device(lambda x: x - _top(x)))
 _joined = repeat(device(lambda sums: sums[0] + (sums[1] + sums[2]) * _LOWERED))
 
