@@ -59,7 +59,10 @@ def library(request, stall):
 
 @pytest.fixture
 def torch():
-    gc.collect()  # another library's garbage may free memory as it is collected, which ruins a capture
+    """Another library's garbage may free memory as it is collected, which ruins a capture."""
+    gc.collect()
+    nk.empty_cache()  # lets go of the arrays that collected graphs held, which makes more garbage
+    gc.collect()
     return pytest.importorskip("torch")
 
 
@@ -271,6 +274,26 @@ def test_inside_a_torch_graph(torch, stall):
         nk.empty_cache()
         time.sleep(0.01 * bool(current().device.captures))
     assert not current().device.captures
+
+
+def test_our_garbage_may_be_collected_inside_a_torch_graph(torch):
+    x, theirs = filled(1), torch.cuda.CUDAGraph()
+    with nk.Graph() as ours:
+        y = x + 1
+    ours.replay()
+    with nk.stream() as side:
+        z = y * 2
+    batches = nk.prefetch([np.ones(9, "f4")] * 5)
+    garbage = [ours, y, z, side, next(batches), batches, nk.pinned_empty(9), nk.to_host(nk.zeros(1 << 22))]
+    garbage += [nk.TernaryWeight.quantize(nk.zeros((1, 128))), garbage]
+    del ours, y, z, side, batches
+    with torch.cuda.graph(theirs):
+        x += 1
+        del garbage
+        gc.collect()
+        x += 1
+    theirs.replay()
+    assert holds_only(x, 3)
 
 
 @pytest.mark.spawns
