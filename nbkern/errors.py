@@ -11,3 +11,8 @@ class NoDeviceError(CudaError):
 
 class OutOfMemoryError(MemoryError):
     """An allocation failed. The library stays usable."""
+
+
+def check_pickle_format(name: str, version: int, newest: int) -> None:
+    if version > newest:
+        raise ValueError(f"this {name} was pickled in format {version}; this nbkern reads up to {newest}")

@@ -13,6 +13,7 @@ from nbkern.elementwise import arithmetic, compare
 from nbkern.elementwise.cast import cast, caster
 from nbkern.elementwise.copy import copy, to_device, to_host
 from nbkern.elementwise.formulas import builtin, not_bool
+from nbkern.errors import check_pickle_format
 from nbkern.linalg.matmul import matmul
 from nbkern.memory.array import Array, duplicate
 from nbkern.memory.export import at_home
@@ -60,8 +61,7 @@ def _reduce(array: Array) -> tuple[Any, ...]:
 
 def load_array(version: int, *stored: Any) -> Array:
     """Pickles name this function, so it keeps its name and its module."""
-    if version > PICKLE_FORMAT:
-        raise ValueError(f"this Array was pickled in format {version}; this nbkern reads up to {PICKLE_FORMAT}")
+    check_pickle_format("Array", version, PICKLE_FORMAT)
     dtype, order, bits = stored
     return to_device(bits.view(BY_NAME[dtype]).transpose(np.argsort(order)))
 

@@ -9,9 +9,12 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, unsigned
+from nbkern.intrinsics.define import SIMULATED
+from nbkern.runtime.context import current
 
 ROOT = Path(__file__).parents[1]
 GUARD = 0xA5
@@ -57,6 +60,11 @@ class Placed:
         if outside_only:
             self._cut(before, self._shape)[...] = self._cut(after, self._shape)[...] = 0
         np.testing.assert_array_equal(after, before)
+
+
+def needs_hopper():
+    if not SIMULATED and not current().device.has_wgmma:
+        pytest.skip("needs compute capability 9.0")
 
 
 def bits(array):

@@ -129,6 +129,7 @@ def test_reports_merge_only_with_their_own_kind(tmp_path, capsys):
     bars = plot(first)
     for m in 1, 2:
         first["rows"][f"Sweep: {m}"] = row | {"peers": {"torch": 8.0, "torch.int4": 4.0}, "curve": ["N = 8", m]}
+    assert bars.width > 500
     assert 100 < bars.height < plot(first).height
     for text, words in (json.dumps(first | {"source": "other"}), "another commit"), ("[", "not a benchmark report"):
         path.write_text(text)

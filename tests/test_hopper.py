@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from conftest import SIMULATED
-from support import LAYOUTS, Placed, noise, normal
+from support import LAYOUTS, Placed, needs_hopper, noise, normal
 
 import nbkern as nk
 from nbkern import GemmConfig
@@ -13,15 +13,11 @@ from nbkern.dtypes import BFLOAT16, FLOAT32
 from nbkern.linalg.hopper import cost, dense, float32
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
-from nbkern.runtime.context import current
 
 SMALL = GemmConfig(64, 32, 32, stages=2, producer_warps=1, consumer_warps=4)
 
 
-@pytest.fixture(autouse=True)
-def needs_hopper():
-    if not SIMULATED and not current().device.has_wgmma:
-        pytest.skip("needs compute capability 9.0")
+_hopper_only = pytest.fixture(needs_hopper, autouse=True)
 
 
 def product(a, b, config=SMALL, layout="plain", **keywords):

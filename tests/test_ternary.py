@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 import pytest
 from conftest import SIMULATED
-from support import LAYOUTS, Placed, noise, ternary, ternary_blocks
+from support import LAYOUTS, Placed, needs_hopper, noise, ternary, ternary_blocks
 
 import nbkern as nk
 from nbkern import GemmConfig, TernaryWeight
@@ -16,17 +16,11 @@ from nbkern.linalg.ternary import choice, cost
 from nbkern.linalg.ternary.few_rows import Shape
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
-from nbkern.runtime.context import current
 
 TYPES = ["bfloat16", "float16", "float32"]
 SMALL = GemmConfig(64, 16, 128, stages=2, producer_warps=1, consumer_warps=4)
 KERNELS = {"few rows": {}, "portable": {"backend": "tiled"}, "many rows": {"config": SMALL}}
 each_type = pytest.mark.parametrize("dtype", TYPES)
-
-
-def needs_hopper():
-    if not SIMULATED and not current().device.has_wgmma:
-        pytest.skip("needs compute capability 9.0")
 
 
 @pytest.fixture(params=KERNELS)

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import cuda, types
 
 from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16
+from nbkern.intrinsics.bits import i32
 from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
-from nbkern.intrinsics.define import Function, instruction, typed
+from nbkern.intrinsics.define import Function, device, instruction, typed
 
 OLDEST_MMA = 80
 KEPT_BITS = 0xFFFFE000
@@ -59,6 +60,11 @@ With g and t as `divmod(lane, 4)`, a lane has, in this order:
 - of b, (t, g) and (t + 4, g);
 - of the sums, (g, 2t), (g, 2t + 1), (g + 8, 2t) and (g + 8, 2t + 1).
 """
+
+
+@device
+def g_and_t() -> Any:
+    return i32(cuda.threadIdx.x >> 2 & 7), i32(cuda.threadIdx.x & 3)
 
 
 def operand_names(first: int, count: int) -> str:

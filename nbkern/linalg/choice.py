@@ -21,11 +21,11 @@ _LARGE = 1 << 30
 _SHORTEST_STREAM = 256
 
 
-def obstacle(problem: Problem, dense: float32.Places = (A, B)) -> str:
-    """Why the warp-specialized kernel cannot take it, if so, with these operands dense."""
+def obstacle(problem: Problem, split: float32.Places = (A, B)) -> str:
+    """Why the warp-specialized kernel cannot take it, if so. For float32 it would `split` these operands."""
     if max(problem.sides) >= LONGEST_SIDE:
         return f"it takes sides below {LONGEST_SIDE:,}"
-    if problem.dtype == FLOAT32 and not float32.fits(problem, dense):
+    if problem.dtype == FLOAT32 and not float32.fits(problem, split):
         return f"K is too long for the pieces to fit in {float32.MOST_WORKSPACE >> 20:,} MiB"
     return ""
 

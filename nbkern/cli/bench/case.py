@@ -81,6 +81,11 @@ def random_array(shape: Sequence[int], dtype: str, seed: int = 0) -> nk.Array:
     return nk.copy(repeated.reshape(-1)[start : start + size]).reshape(shape)
 
 
+def sampled(m: int, n: int) -> tuple[slice, slice]:
+    """The rows and columns of a product that are checked."""
+    return slice(None, None, -(-m // 37)), slice(None, None, -(-n // 41))
+
+
 def copies(nbytes: int) -> range:
     """Enough of something this large that none is still in the L2 cache when its turn comes again."""
     return range(min(-(-_ROTATED_BYTES // nbytes), 64))

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation
+from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation, sampled
 from nbkern.reference import operations as reference
 
 _FP8 = "float8_e4m3fn"
@@ -66,7 +66,7 @@ def _case(product: _Product, backend: str) -> Case:
         torch.backends.cuda.matmul.allow_tf32 = tf32
         return on(name, partial(_in_torch, product, torch.ones((), device="cuda")), sets)()
 
-    rows, columns = slice(None, None, -(-m // 37)), slice(None, None, -(-n // 41))
+    rows, columns = sampled(m, n)
     parts = (..., rows, slice(None)), (..., columns), columns, (rows, columns)
     peers = ["torch", "torch.compile"] if activation == "gelu" or len(terms) > 1 else ["torch"]
     moved = sum(x.nbytes for x in sets[0]) + math.prod(batch) * m * n * max(sets[0][0].itemsize, 2)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, copies, library, on, random_array
+from nbkern.cli.bench.case import Case, Contender, Row, copies, library, on, random_array, sampled
 from nbkern.linalg.ternary.units import BLOCK
 from nbkern.reference import operations as reference
 
@@ -30,7 +30,7 @@ def _case(m: int, n: int, k: int, dtype: str) -> Case:
         return on("torch", lambda torch, *operands: torch.nn.functional.linear(*operands), sets)()
 
     has_int4 = dtype == "bfloat16" and not n % 8
-    rows, columns = slice(None, None, -(-m // 37)), slice(None, None, -(-n // 41))
+    rows, columns = sampled(m, n)
     return Case(
         Contender(nk.linear, [(x, nk.TernaryWeight.quantize(source)) for _ in copies(weight.nbytes)]),
         {"torch": dense} | ({"torch.int4": partial(_in_int4, x, weight)} if has_int4 else {}),

@@ -11,7 +11,7 @@ from nbkern.intrinsics.barriers import elected, sync_warp
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.mma import transpose
+from nbkern.intrinsics.mma import g_and_t, transpose
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.shared import shared_load, shared_store
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX, map_at, show_to_engine, store_box, swizzled
@@ -66,7 +66,8 @@ class Exit(NamedTuple):
 @device
 def first_place() -> Any:
     """Of a lane's first pair in a box."""
-    return i32(cuda.threadIdx.x >> 2 & 7), i32(2 * (cuda.threadIdx.x & 3))
+    g, t = g_and_t()
+    return g, i32(2 * t)
 
 
 def _by_engine(turned: bool) -> Function:

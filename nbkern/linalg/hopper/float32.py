@@ -17,6 +17,7 @@ from nbkern.intrinsics.bits import from_bits, i32
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.narrow import pair_encoder
+from nbkern.intrinsics.numbers import times
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.unroll import folded, recut, repeat
 from nbkern.linalg import tiled
@@ -128,7 +129,7 @@ def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
     read_all = joined(read, tuple(range(0, _RUN, count)))
     write, raise_flag, number, in_pairs = store(4, _RUN // 2), store(4, 1, True), from_bits(FLOAT32), recut(2)
     all_small = folded(device(lambda so_far, x: so_far & (abs(x) < _TOO_LARGE)))
-    raised, rounded = repeat(device(lambda x: x * RAISED)), repeat(pair_encoder(BFLOAT16))
+    rounded = repeat(pair_encoder(BFLOAT16))
     rest = repeat(device(lambda pair, bits: (pair[0] - number(bits << 16), pair[1] - number(bits & 0xFFFF0000))), 2)
 
     @cuda.jit
@@ -141,7 +142,7 @@ def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
         at = words[0] + batch * source[0] + row * source[1] + column * source[2]
         values = decode(read_all(at, source[2], i32(columns - column)))
         raise_flag(words[2], (1,), not all_small(index >= 0, values))
-        pairs = in_pairs((raised(values),))
+        pairs = in_pairs((times(values, RAISED),))
         for piece in range(pieces):
             bits = rounded(pairs)
             write(words[1] + batch * target[0] + row * target[1] + piece * target[2] + 2 * column, bits)

@@ -10,6 +10,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.convert import encoder
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
+from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.packs import PACK_BYTES, load, store
 from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.ternary.units import (
@@ -18,11 +19,10 @@ from nbkern.linalg.ternary.units import (
     RUN,
     UNIT_BYTES,
     UNIT_ROWS,
-    chunk_at,
     run_starts,
-    scales_at,
     scales_of,
     two_rows,
+    unit_reader,
     units_down,
 )
 from nbkern.memory.array import Array
@@ -42,7 +42,7 @@ def expand(units: Array, into: Array) -> None:
 
 @cache
 def _kernel(dtype: np.dtype) -> Kernel:
-    size, encode, read_codes, read_scales = dtype.itemsize, encoder(dtype, FLOAT32), load(4, 4), load(4, 1)
+    size, encode, read = dtype.itemsize, encoder(dtype, FLOAT32), unit_reader(load(4, 4, True), load(4, 1, True))
     count = PACK_BYTES // size
     starts, in_packs, write = run_starts(count), recut(count), store(size, count, True)
     scaled = repeat(device(lambda value, scale: encode(value * scale)))
@@ -58,14 +58,9 @@ def _kernel(dtype: np.dtype) -> Kernel:
     def expand_ternary(words: Any, n: Any, between: Any, down: Any, across: Any) -> None:
         unit, block = divide(cuda.blockIdx.x * _WARPS + (cuda.threadIdx.x >> 5), across)
         if unit < down:
-            g, t = cuda.threadIdx.x >> 2 & 7, cuda.threadIdx.x & 3
-            at, row = words[0] + (block * down + unit) * UNIT_BYTES, unit * UNIT_ROWS + g
-            values, scales = (
-                two_rows(read_codes(at + chunk_at(g, t))),
-                scales_of(read_scales(at + scales_at(g))[0], DECODED),
-            )
-            write_halves(
-                (0, 8), values, scales, words[1] + row * between + (block * BLOCK + t * RUN) * size, between, n - row
-            )
+            (g, t), (codes, scales) = g_and_t(), read(words[0] + (block * down + unit) * UNIT_BYTES, True)
+            row = unit * UNIT_ROWS + g
+            to = words[1] + row * between + (block * BLOCK + t * RUN) * size
+            write_halves((0, 8), two_rows(codes), scales_of(scales, DECODED), to, between, n - row)
 
     return Kernel(expand_ternary, 2, (*[types.int64] * 3, DIVISOR), 32 * _WARPS)

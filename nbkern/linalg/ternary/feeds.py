@@ -14,7 +14,7 @@ from nbkern.intrinsics.shared import shared_load
 from nbkern.intrinsics.tensor_copy import load_bytes
 from nbkern.intrinsics.unroll import flatten, repeat
 from nbkern.linalg.hopper.main_loop import follower
-from nbkern.linalg.ternary.units import BLOCK, RUN, UNIT_BYTES, chunk_at, run_starts, scales_at
+from nbkern.linalg.ternary.units import BLOCK, RUN, UNIT_BYTES, run_starts, unit_reader
 
 WEIGHTS, BETWEEN_BLOCKS, X, BETWEEN_ROWS, LAST_ROW, STRIDE, BLOCKS, ROOM = range(8)
 """A warp's walk along K. It goes `STRIDE` blocks at a step, and has `ROOM` in shared memory."""
@@ -57,15 +57,6 @@ class Step(NamedTuple):
         return self.span + self.rows * self.pitch
 
 
-def _unit_reader(read_pack: Function, read_word: Function) -> Function:
-    @device
-    def read(at: Any, wanted: Any) -> Any:
-        g, t = cuda.threadIdx.x >> 2 & 7, cuda.threadIdx.x & 3
-        return read_pack(at + chunk_at(g, t), wanted), read_word(at + scales_at(g), wanted)[0]
-
-    return read
-
-
 def _rows_reader(step: Step, read_pack: Function) -> Function:
     (_, rows, group, size), groups = step, tuple(range(0, step.rows, step.group))
     packs, read_packs = run_starts(PACK_BYTES // size), repeat(device(lambda i, at, go: read_pack(at + i * size, go)))
@@ -82,7 +73,7 @@ def _rows_reader(step: Step, read_pack: Function) -> Function:
 
 def direct(step: Step, looks_ahead: bool) -> Feed:
     """A step's loads are the end of the step before. Otherwise the assembler puts some off until others are in."""
-    read_unit = _unit_reader(load(4, 4, True, last=True), load(4, 1, True, last=True))
+    read_unit = unit_reader(load(4, 4, True, last=True), load(4, 1, True, last=True))
     read_units = repeat(device(lambda offset, at, wanted: read_unit(at + offset, wanted)))
     read_rows, row_bytes, span = _rows_reader(step, load(4, 4, True)), BLOCK * step.itemsize, step.span
     offsets = tuple(range(0, span, UNIT_BYTES))
@@ -116,7 +107,7 @@ def ring(step: Step, stages: int, barriers_at: int) -> Feed:
     span, apart, pitch, row_bytes, rows = step.span, step.stage_bytes, step.pitch, BLOCK * step.itemsize, step.rows
     pack, word, following = shared_load(unsigned(4), 4), shared_load(unsigned(4), 1), follower(stages)
     read_pack = device(lambda at, _: pack(u32(at)))
-    read_unit, read_rows = _unit_reader(read_pack, device(lambda at, _: word(u32(at)))), _rows_reader(step, read_pack)
+    read_unit, read_rows = unit_reader(read_pack, device(lambda at, _: word(u32(at)))), _rows_reader(step, read_pack)
     offsets, places = tuple(range(0, span, UNIT_BYTES)), repeat(device(lambda offset, at: u32(at + offset)))
 
     @device

@@ -19,6 +19,7 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
+from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.numbers import total
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.shuffle import shuffle_index
@@ -110,7 +111,7 @@ def _putter(method: Method, shape: Shape) -> Function:
 
     @device
     def put(sums: Any, at: Any) -> None:
-        sums, g, t = gather(sums), i32(cuda.threadIdx.x >> 2 & 7), i32(cuda.threadIdx.x & 3)
+        sums, (g, t) = gather(sums), g_and_t()
         if 2 * t < in_group:
             put_units(units, sums, at + 2 * t * pitch + 4 * g)
 

@@ -16,6 +16,7 @@ from nbkern.intrinsics import wgmma
 from nbkern.intrinsics.barriers import announce
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.shared import shared_load
 from nbkern.intrinsics.tensor_copy import load_bytes
 from nbkern.intrinsics.unroll import flatten, recut, repeat
@@ -110,7 +111,7 @@ def _multiplier(config: TernaryConfig, x: Operand, unit: float) -> Multiplier:
 
     @device
     def add_slab(totals: Any, offset: Any, stage: Any, own: Any) -> Any:
-        at, g, t = u32(stage + offset + own), u32(cuda.threadIdx.x >> 2 & 7), u32(cuda.threadIdx.x & 3)
+        at, (g, t) = u32(stage + offset + own), g_and_t()
         scales = scales_of(read(u32(at + scales_at(g)))[0], factor)
         return add_blocks(totals, starts, stage, fragments(read_words(chunks, at, g, t)), scales)
 

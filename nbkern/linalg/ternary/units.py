@@ -14,6 +14,7 @@ import numpy as np
 
 from nbkern.intrinsics.bits import halves, u32
 from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.narrow import decode_bfloat16, decode_float16
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.unroll import recut, repeat
@@ -48,6 +49,17 @@ def chunk_at(g: Any, t: Any) -> Any:
 @device
 def scales_at(g: Any) -> Any:
     return u32(_CODE_BYTES + 4 * g)
+
+
+def unit_reader(read_pack: Function, read_word: Function) -> Function:
+    """`f(a unit's address, wanted)` to the lane's chunk and its scales, given guarded loads."""
+
+    @device
+    def read(at: Any, wanted: Any) -> Any:
+        g, t = g_and_t()
+        return read_pack(at + chunk_at(g, t), wanted), read_word(at + scales_at(g), wanted)[0]
+
+    return read
 
 
 def run_starts(count: int) -> tuple[int, ...]:

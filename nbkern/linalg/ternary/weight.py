@@ -7,6 +7,7 @@ import numpy as np
 
 from nbkern.dispatch.call import Call
 from nbkern.dtypes import FLOATS, as_dtype
+from nbkern.errors import check_pickle_format
 from nbkern.linalg.problem import addressable
 from nbkern.linalg.stacks import single
 from nbkern.linalg.ternary import gguf_file, packing
@@ -15,7 +16,7 @@ from nbkern.linalg.ternary.fit import fitted
 from nbkern.linalg.ternary.formats import FORMATS, PLAIN, format_for
 from nbkern.linalg.ternary.packing import INFINITE_SCALE, NAN_SCALE, PLUS_TWO, TWO_SCALES
 from nbkern.linalg.ternary.units import BLOCK, TERNARY
-from nbkern.memory.array import Array, allocate, copy_into
+from nbkern.memory.array import Array, allocate, copy_into, packed
 from nbkern.memory.export import at_home
 from nbkern.memory.layout import Shape, dense_layout, layout
 from nbkern.memory.transfer import download
@@ -48,11 +49,7 @@ def _as_bytes(call: Call, data: Any) -> Array:
     array = call.input("data", data)
     if array.dtype.name not in ("uint8", "int8"):
         raise TypeError(f"{call.operation}: data has type {array.dtype}; it takes bytes or a uint8 array")
-    return (
-        array
-        if array.layout.follows(range(array.ndim))
-        else copy_into(allocate(dense_layout(array.shape, array.dtype)), array)
-    )
+    return array if array.layout.follows(range(array.ndim)) else packed(array, dense_layout(array.shape, array.dtype))
 
 
 class TernaryWeight:
@@ -173,7 +170,6 @@ class TernaryWeight:
 
 def load_weight(version: int, *stored: Any) -> TernaryWeight:
     """Pickles name this function, so it keeps its name and its module."""
-    if version > PICKLE_FORMAT:
-        raise ValueError(f"this TernaryWeight was pickled in format {version}; this nbkern reads up to {PICKLE_FORMAT}")
+    check_pickle_format("TernaryWeight", version, PICKLE_FORMAT)
     shape, blocks = stored
     return TernaryWeight.from_blocks(blocks, shape)
