@@ -29,16 +29,22 @@ from nbkern.runtime.graph import Graph
 from nbkern.runtime.scopes import current_stream, device, stream
 from nbkern.vision.contrastive import contrastive_loss
 from nbkern.vision.focal import sigmoid_focal_loss
+from nbkern.vision.interpolate import interpolate
+from nbkern.vision.normalize import normalize
+from nbkern.vision.pooling import adaptive_avg_pool2d, avg_pool2d, max_pool2d
+from nbkern.vision.preprocess import preprocess
+from nbkern.vision.roi_align import roi_align
 
 _methods.bind()
 
 # Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
     "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError",
-    "OutOfMemoryError", "TernaryWeight", "__version__", "add", "any_nonfinite", "argmax", "asarray", "axpy", "bias_add",
-    "cast", "cast_many", "concatenate", "contrastive_loss", "copy", "cross_entropy", "current_stream", "device",
-    "device_info", "divide", "empty", "empty_cache", "exp", "fuse", "gelu", "global_norm", "is_available", "layer_norm",
-    "linear", "log", "matmul", "mean", "mse_grad", "multiply", "pinned_empty", "power", "prefetch", "relu", "relu_grad",
-    "rms_norm", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract", "synchronize",
-    "to_device", "to_host", "zeros",
+    "OutOfMemoryError", "TernaryWeight", "__version__", "adaptive_avg_pool2d", "add", "any_nonfinite", "argmax",
+    "asarray", "avg_pool2d", "axpy", "bias_add", "cast", "cast_many", "concatenate", "contrastive_loss", "copy",
+    "cross_entropy", "current_stream", "device", "device_info", "divide", "empty", "empty_cache", "exp", "fuse", "gelu",
+    "global_norm", "interpolate", "is_available", "layer_norm", "linear", "log", "matmul", "max_pool2d", "mean",
+    "mse_grad", "multiply", "normalize", "pinned_empty", "power", "prefetch", "preprocess", "relu", "relu_grad",
+    "rms_norm", "roi_align", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract",
+    "synchronize", "to_device", "to_host", "zeros",
 ]  # fmt: skip

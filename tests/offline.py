@@ -4,6 +4,7 @@ import sys
 
 from cuda.bindings import driver as bindings
 
+from nbkern.intrinsics.records import leaves
 from nbkern.linalg.cublas import call
 from nbkern.runtime.kernel import Kernel
 from nbkern.runtime.simulated_driver import SimulatedDriver
@@ -19,7 +20,7 @@ def collect_kernels():
     driver.cuTensorMapEncodeTiled = lambda *given: (0, bindings.CUtensorMap())
 
     def configure(kernel, *grid):
-        kernel._fixed.pack(*sys.modules[Kernel.__module__]._flat(grid[2:]))
+        kernel._fixed.pack(*leaves(grid[2:]))
         return lambda *words: kernels.append(kernel)
 
     Kernel.configure, call.plan = configure, lambda problem: None

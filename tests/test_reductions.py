@@ -19,7 +19,7 @@ LINEWISE = "softmax", "layer_norm", "rms_norm", "cross_entropy", "mse_grad"
 
 def forget_plans():
     plan.plan.cache_clear()
-    Reduction._shortcut.cache_clear()
+    Reduction._remembered.cache_clear()
 
 
 @pytest.fixture

@@ -1,38 +1,25 @@
 """Reading photographs, and saving them side by side."""
 
-import contextlib
 import io
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageOps
+from PIL import Image, ImageDraw
 
 from nbkern.cli import UsageError
+from nbkern.vision.pictures import upright_rgb
 
 _PANEL_WIDTHS = (384, 1024)
 _MARGIN = 12
 _CAPTION = 28
 
 
-def _eight_bit(image: Image.Image) -> Image.Image:
-    """A 16-bit, 32-bit or float grey image, scaled. Pillow's own conversion would clip it at 255."""
-    grey = np.asarray(image, np.float64)
-    sixteen_bit = image.mode.startswith("I;16") or (image.format, image.mode) == ("PPM", "I")
-    white = 65535 if sixteen_bit else grey.max(initial=1, where=np.isfinite(grey))
-    grey = np.where(grey == image.info.get("transparency"), white, np.nan_to_num(grey)).clip(0, white)
-    return Image.fromarray(np.round(grey * 255 / white).astype(np.uint8))
-
-
 def read_rgb(path: Path) -> np.ndarray:
     """Any image that Pillow opens, as upright uint8 (H, W, 3). What is transparent becomes white."""
     try:
         with Image.open(path) as image:
-            image.load()
-            with contextlib.suppress(Exception):  # damaged EXIF data; the picture is turned before it is rewritten
-                ImageOps.exif_transpose(image, in_place=True)
-            colours = (_eight_bit(image) if image.mode.startswith(("I", "F")) else image).convert("RGBA")
-        return np.asarray(Image.alpha_composite(Image.new("RGBA", colours.size, "white"), colours).convert("RGB"))
+            return upright_rgb(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise UsageError(f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}") from None
 

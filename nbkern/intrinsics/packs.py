@@ -14,7 +14,8 @@ from nbkern.intrinsics.define import Function, instruction, typed
 PACK_BYTES = 16
 LINE_BYTES = 128
 """Of the caches."""
-_GLOBAL = 1
+GLOBAL = 1
+"""The address space."""
 _ARBITRARY = 0x55
 _CODES = {1: "B", 2: "H", 4: "I", 8: "Q"}
 
@@ -82,7 +83,7 @@ def load(
             word = None if fill is None else sum(fill << 8 * itemsize * i for i in range(per_word))
             words = _guarded(builder, vector, values[0], values[1], fill=word, hint=".cs" * last + ".L2::128B" * line)
         else:
-            words = builder.load(builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
+            words = builder.load(builder.inttoptr(values[0], vector.as_pointer(GLOBAL)), align=itemsize * count)
         elements = []
         for i in range(count):
             word = builder.extract_element(words, ir.IntType(32)(i // per_word))
@@ -116,7 +117,7 @@ def store(itemsize: int, count: int, guarded: bool = False, last: bool = False) 
         if guarded:
             _guarded(builder, vector, values[0], values[2], words, hint=".cs" * last)
         else:
-            builder.store(words, builder.inttoptr(values[0], vector.as_pointer(_GLOBAL)), align=itemsize * count)
+            builder.store(words, builder.inttoptr(values[0], vector.as_pointer(GLOBAL)), align=itemsize * count)
 
     def twin(address: int, pack: Sequence[int], condition: bool = True) -> None:
         if condition:

@@ -19,7 +19,7 @@ class Strips(NamedTuple):
     """In two steps, so that a kernel can do something else while the bits are on their way."""
 
     read: Function
-    """`(address, stride, left)` to the bits of a strip, whose elements after the first `left` are zero."""
+    """`(address, stride, left)` to the bits of a strip, whose elements after the first `left` are zero, or a fill."""
     decode: Function
     """The bits of one strip, or of several joined, to values."""
 
@@ -31,18 +31,27 @@ def line_starts(words: Any, a: Any, b: Any, batch: Any, row: Any, column: Any) -
 
 
 @cache
-def strips(dtype: np.dtype, to: np.dtype, count: int, packed: bool, line: bool = False) -> Strips:
-    """Of `count` elements. `packed` is for rows that are `in_packs`, and `line` is `load`'s."""
-    size, own, convert = dtype.itemsize, decoder(dtype), as_plain(to)
+def decoding(dtype: np.dtype, to: np.dtype, paired: bool) -> Function:
+    """A tuple of bits to values. If `paired`, each item is two 16-bit elements."""
+    own, convert = decoder(dtype), as_plain(to)
     decode = repeat(own if computed_as(dtype) == to else device(lambda bits: convert(own(bits))))
+    return device(lambda words: decode(halves(words))) if paired else decode
+
+
+@cache
+def strips(dtype: np.dtype, to: np.dtype, count: int, packed: bool, line: bool = False, fill: int = 0) -> Strips:
+    """Of `count` elements. `packed` is for rows that are `in_packs`, and `line` and `fill` are `load`'s."""
+    size = dtype.itemsize
     if not packed:
-        one, places = load(size, 1, True, 0, line=line), tuple(range(count))
+        one, places = load(size, 1, True, fill, line=line), tuple(range(count))
         each = repeat(device(lambda i, address, stride, left: one(address + i * stride, i < left)[0]))
-        return Strips(device(lambda address, stride, left: each(places, address, stride, left)), decode)
+        return Strips(
+            device(lambda address, stride, left: each(places, address, stride, left)), decoding(dtype, to, False)
+        )
     paired = size == 2 and count > 1  # two stay in one register until they are decoded
-    pack = load(size << paired, count >> paired, True, 0, line=line)
+    pack = load(size << paired, count >> paired, True, fill | fill << 16 * paired, line=line)
     read = device(lambda address, stride, left: pack(address, left > 0))
-    return Strips(read, device(lambda words: decode(halves(words))) if paired else decode)
+    return Strips(read, decoding(dtype, to, paired))
 
 
 def joined(read: Function, starts: tuple[int, ...]) -> Function:

@@ -4,7 +4,7 @@ Lanes share a job and claim its chunks one at a time, so a lane that wakes late 
 reads the job only while it holds a chunk, and the job is not replaced until every chunk is reported done.
 
 A job has inputs to upload, results to download, or both. With both, each chunk goes to the lane's scratch memory, and
-through the lane's kernel.
+through the lane's kernel. An upload may be gathered from pieces: a table of each one's start, end and host address.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,8 +17,8 @@ from numba.extending import intrinsic
 
 # A job is an array of int64, as is a lane. These are their fields.
 UNCLAIMED, DONE = 0, 8  # on cache lines of their own
-CHUNKS, CHUNK, SIZE, INPUTS, ARRAYS, SPAN, READY, CALLER_STREAM, HELPERS, ERROR, FRESH = range(16, 27)
-COPY_UP, COPY_DOWN, LAUNCH, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(27, 38)
+CHUNKS, CHUNK, SIZE, INPUTS, ARRAYS, SPAN, READY, CALLER_STREAM, HELPERS, ERROR, FRESH, PIECES = range(16, 28)
+COPY_UP, COPY_DOWN, LAUNCH, RECORD, WAIT, STREAM_WAIT, MEMCPY, YIELD, POST, SLEEP, SEMAPHORE = range(28, 39)
 RUNS, RUN_FIELDS, MOST_ARRAYS = SEMAPHORE + 8, 5, 16  # a `Run` for each array, the inputs first
 JOB_FIELDS = RUNS + MOST_ARRAYS * RUN_FIELDS
 STREAM, BUFFERS, EVENTS, TURNS, KERNEL, LANE_FIELDS = 0, 1, 3, 5, 7, 12
@@ -135,7 +135,18 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
                     host, device = host + at * unit, device + (scratch if 0 < inputs < arrays else at * unit)
                     pinned, size = buffer + offset if staged else host, count * unit
                     if i < inputs:
-                        _copy(job, pinned, host, size * staged, 0)
+                        piece = _get(job, PIECES)
+                        _copy(job, pinned, host, 0 if piece else size * staged, 0)
+                        while piece and _get(piece, 0) < host + size:
+                            start, end = max(_get(piece, 0), host), min(_get(piece, 1), host + size)
+                            _copy(
+                                job,
+                                pinned + start - host,
+                                _get(piece, 2) + start - _get(piece, 0),
+                                max(end - start, 0),
+                                0,
+                            )
+                            piece += 3 * 8
                         _driver(job, COPY_UP, device, pinned, size, stream)
                     else:
                         if i == inputs > 0:

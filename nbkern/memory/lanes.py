@@ -112,7 +112,15 @@ class _Team:
                     threading.Thread(target=self._serve, args=self.lanes[-1:], name="nbkern lane", daemon=True).start()
 
     def work(
-        self, count: int, inputs: Sequence[Run], outputs: Sequence[Run], size: int, chunk: int, span: int, fresh: bool
+        self,
+        count: int,
+        inputs: Sequence[Run],
+        outputs: Sequence[Run],
+        size: int,
+        chunk: int,
+        span: int,
+        fresh: bool,
+        pieces: int = 0,
     ) -> None:
         """On about `count` lanes. `size` and `chunk` are in units. A chunk takes up `span` bytes of a buffer."""
         job, runs, stream = self.job, [*inputs, *outputs], current().stream.handle
@@ -122,7 +130,7 @@ class _Team:
             part, moves = min(size - at, longest), not (inputs and outputs)
             work = -(-part // chunk), chunk, part, len(inputs), len(runs), span
             job[fields.DONE] = 0
-            job[fields.CHUNKS : fields.FRESH + 1] = *work, int(self.ready), stream, count - 1, 0, fresh
+            job[fields.CHUNKS : fields.PIECES + 1] = *work, int(self.ready), stream, count - 1, 0, fresh, pieces
             for i, (host, device, unit, *rest) in enumerate(runs):
                 first = fields.RUNS + i * fields.RUN_FIELDS
                 job[first : first + fields.RUN_FIELDS] = host + at * unit, device + at * unit * moves, unit, *rest
@@ -141,22 +149,22 @@ os.register_at_fork(after_in_child=team.cache_clear)
 os.register_at_fork(after_in_child=_turns.clear)
 
 
-def _over_lanes(inputs: Sequence[Run], outputs: Sequence[Run], size: int, fresh: bool) -> None:
+def _over_lanes(inputs: Sequence[Run], outputs: Sequence[Run], size: int, fresh: bool, pieces: int = 0) -> None:
     device, (count, chunk) = current().device, schedule(size, fresh)
     with turn(device):
         team(device).grow(count)
-        team(device).work(count, inputs, outputs, size, chunk, chunk, fresh)
+        team(device).work(count, inputs, outputs, size, chunk, chunk, fresh, pieces)
 
 
 class UploadStream(Stream):
     """Has only uploads and their kernels, so one upload can follow another without a pause."""
 
 
-def upload_bytes(device: int, host: int, size: int) -> None:
+def upload_bytes(device: int, host: int, size: int, pieces: int = 0) -> None:
     """Returns once the host memory may be reused. Later work on the current stream sees the data."""
     stream = current().stream
-    pinned = is_pinned(host, size)
-    direct = pinned or size <= DIRECT_BYTES
+    pinned = not pieces and is_pinned(host, size)
+    direct = not pieces and (pinned or size <= DIRECT_BYTES)
     if direct:
         check(cu.cuMemcpyHtoDAsync(device, host, size, stream.handle))
     # The lanes may have to wait for queued work, and one thread spinning is enough.
@@ -165,7 +173,14 @@ def upload_bytes(device: int, host: int, size: int) -> None:
             check(cu.cuStreamSynchronize(stream.handle))
     if not direct:
         with beside_captures():
-            _over_lanes([Run(host, device)], [], size, False)
+            _over_lanes([Run(host, device)], [], size, False, pieces)
+
+
+def upload_pieces(device: int, pieces: Sequence[tuple[int, int, int]]) -> None:
+    """One upload from many places. Each piece is its start and end from `device`, in order, and its host address."""
+    size = pieces[-1][1]
+    table = np.array([*pieces, (size, size, 0)], np.int64)
+    upload_bytes(device, 0, size, table.ctypes.data)
 
 
 def download_bytes(host: int, device: int, size: int, fresh: bool = False) -> None:

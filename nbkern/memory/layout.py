@@ -90,8 +90,8 @@ def dense_like(source: Layout, dtype: np.dtype | None = None) -> Layout:
 
 
 def side_by_side(layouts: Iterable[Layout]) -> list[int]:
-    """Well-aligned offsets for these dense arrays in one allocation, and then its size."""
-    return [0, *itertools.accumulate(-(-each.nbytes // _ALIGNMENT) * _ALIGNMENT for each in layouts)]
+    """Well-aligned offsets for these arrays in one allocation, and then its size."""
+    return [0, *itertools.accumulate(-((each.low - each.high) // _ALIGNMENT) * _ALIGNMENT for each in layouts)]
 
 
 def broadcast_strides(source: Layout, shape: Shape) -> Shape:
@@ -114,3 +114,9 @@ def channels_last_order(subject: str, shape: Shape) -> Shape:
     if len(shape) < 3:
         raise ValueError(f"{subject}: channels_last takes (C, H, W) or (N, C, H, W, ...); got shape {shape}")
     return (1, 2, 0) if len(shape) == 3 else (0, *range(2, len(shape)), 1)
+
+
+def is_channels_last(x: Layout) -> bool:
+    """Of `(..., C, H, W)`."""
+    channel, row, column = map(abs, x.strides[-3:])
+    return x.shape[-3] > 1 and 0 < channel < (column if x.shape[-1] > 1 or column > channel else row)

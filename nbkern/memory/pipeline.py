@@ -1,4 +1,4 @@
-"""Elementwise work on host arrays that the lanes take all the way, piece by piece: up, through the kernel and down.
+"""Work on host arrays that the lanes take all the way, piece by piece: up, through the kernel and down.
 
 Lanes are at different stages, so both directions of the bus, the GPU and the host's cores are busy at once. All pieces
 are alike, so each lane repeats one launch, and Python has no part in it.
@@ -33,6 +33,18 @@ def element_bytes(operands: Sequence[Any], results: Sequence[Any]) -> int:
     return max(sum(x.itemsize for x in side if type(x) is np.ndarray) for side in (operands, results))
 
 
+def _row_bytes(operands: Sequence[Any], results: Sequence[Any]) -> int:
+    """The same for each row. A lane's buffer holds a piece's inputs, and later its results."""
+    return max(sum(x.nbytes // len(x) for x in side if type(x) is np.ndarray) for side in (operands, results))
+
+
+def fits_a_lane(operands: Sequence[Any], results: Sequence[Any]) -> bool:
+    """Whether the host arrays are whole runs of short enough rows."""
+    hosts = [x for x in (*operands, *results) if type(x) is np.ndarray]
+    runs = all(x.flags.c_contiguous and x.dtype.isnative for x in hosts) and len(results) < len(hosts) <= MOST_ARRAYS
+    return runs and _row_bytes(operands, results) <= BUFFER_BYTES - MOST_ARRAYS * _ALIGNMENT
+
+
 def as_rows(operands: Sequence[Any], results: Sequence[Any], order: Shape) -> tuple[list[Any], list[Any]] | None:
     """The same call on views whose first axis can be cut into pieces that are all alike, if there are such views.
 
@@ -47,15 +59,14 @@ def as_rows(operands: Sequence[Any], results: Sequence[Any], order: Shape) -> tu
     ]
     hosts, devices = [x for x in turned if type(x) is np.ndarray], [x for x in turned if type(x) is Array]
     merged = next((axis for axis in range(rank) if any(x.shape[axis] > 1 for x in devices)), rank)
-    runs = all(x.shape == shape and x.flags.c_contiguous and x.dtype.isnative for x in hosts)
-    row_bytes = math.prod(shape[merged:]) * element_bytes(operands, results)
-    if not runs or not len(results) < len(hosts) <= MOST_ARRAYS or row_bytes > BUFFER_BYTES - MOST_ARRAYS * _ALIGNMENT:
+    if not all(x.shape == shape and x.flags.c_contiguous for x in hosts):
         return None
     rows = [
         x.reshape(-1, *shape[merged:]) if type(x) is np.ndarray else x[(0,) * merged] if type(x) is Array else x
         for x in turned
     ]
-    return rows[: len(operands)], rows[len(operands) :]
+    sides = rows[: len(operands)], rows[len(operands) :]
+    return sides if fits_a_lane(*sides) else None
 
 
 def _runs(arrays: Sequence[Any], step: int, device: int) -> list[lanes.Run]:
@@ -69,10 +80,8 @@ def _runs(arrays: Sequence[Any], step: int, device: int) -> list[lanes.Run]:
 
 
 def run_on_lanes(run: Compute, operands: Sequence[Any], results: Sequence[np.ndarray], fresh: bool) -> int:
-    """`run(operands, results)` on what `as_rows` gave, for all but the last few rows, or none. It says how many."""
-    total = len(results[0])
-    # A lane's buffer holds a piece's inputs, and later its results.
-    row = element_bytes(operands, results) * results[0][0].size
+    """`run(operands, results)` on what `fits_a_lane`, for all but the last few rows, or none. It says how many."""
+    total, row = len(results[0]), _row_bytes(operands, results)
     count, span = lanes.schedule(total * row, fresh)
     padding = _ALIGNMENT * (max(sum(type(x) is np.ndarray for x in side) for side in (operands, results)) - 1)
     span = span if fresh else min(span, _PIECE_BYTES)

@@ -9,8 +9,8 @@ from nbkern.memory import host_pool
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.interchange import layout_of
-from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes
-from nbkern.memory.layout import Layout, dense_layout, dense_like, layout_at, same_steps
+from nbkern.memory.lanes import DIRECT_BYTES, download_bytes, upload_bytes, upload_pieces
+from nbkern.memory.layout import Layout, dense_layout, dense_like, layout_at, same_steps, side_by_side
 from nbkern.memory.rearrange import rearrange
 from nbkern.runtime.context import aside
 
@@ -24,19 +24,41 @@ def _same_run(host: np.ndarray, device: Layout) -> bool:
     return alike and same_steps(host.shape, host.strides, device.strides)
 
 
-def upload(host: np.ndarray) -> Array:
-    """A device array with the values and axis order of `host`. It may have gaps and broadcast axes as well."""
+def _sendable(host: np.ndarray) -> tuple[np.ndarray, Layout]:
+    """`host` if the bytes that it spans can be sent as they are, or else a copy without gaps."""
     source = layout_of(host)
     ragged = not source.dense and any(stride % host.itemsize for stride in host.strides)
     if ragged or not host.dtype.isnative or source.high - source.low > _SPARSEST * source.nbytes:
         gathered = host_result(dense_like(source))[0]
         rearrange(gathered, host, source.order)
-        return upload(gathered)
+        return gathered, layout_of(gathered)
+    return host, source
+
+
+def _arrived(source: Layout, block: Allocation, start: int = 0) -> Array:
+    address = block.address + start - source.low
+    return Array(address, layout_at(address, source.shape, source.strides, source.dtype), block)
+
+
+def upload(host: np.ndarray) -> Array:
+    """A device array with the values and axis order of `host`. It may have gaps and broadcast axes as well."""
+    host, source = _sendable(host)
     block = Allocation(source.high - source.low)
     if source.size:
         upload_bytes(block.address, host_pool.address_of(host) + source.low, source.high - source.low)
-    address = block.address - source.low
-    return Array(address, layout_at(address, host.shape, host.strides, source.dtype), block)
+    return _arrived(source, block)
+
+
+def upload_all(arrays: Sequence[Any]) -> list[Array]:
+    """`uploaded` as one transfer, so that many small arrays keep the lanes as busy as a large one."""
+    hosts = [_sendable(x) for x in arrays if type(x) is np.ndarray]
+    if len(hosts) < 2:
+        return uploaded(arrays)
+    *starts, size = side_by_side(source for _, source in hosts)
+    block, placed = Allocation(size), list(zip(starts, hosts, strict=True))
+    upload_pieces(block.address, [(at, at + s.high - s.low, host_pool.address_of(x) + s.low) for at, (x, s) in placed])
+    arrivals = (_arrived(source, block, at) for at, (_, source) in placed)
+    return [next(arrivals) if type(x) is np.ndarray else x for x in arrays]
 
 
 def upload_constant(host: np.ndarray) -> Array:

@@ -31,7 +31,7 @@ def summing(held: np.dtype) -> Fold:
 
 
 @cache
-def _averaging(held: np.dtype) -> Fold:
+def averaging(held: np.dtype) -> Fold:
     """Its word is the number of elements."""
     convert = as_plain(held)
     finish = device(lambda state, line, count: (state[0] / convert(count[0]),))
@@ -76,7 +76,7 @@ def _fold(operation: str, dtype: np.dtype) -> tuple[Fold, np.dtype]:
         return summing(held), held
     if operation == "mean":
         held = held if is_float(dtype) else FLOAT64
-        return _averaging(held), held
+        return averaging(held), held
     held = INT32 if np.can_cast(dtype, INT32) else held
     return (_greatest(held), dtype) if operation == "max" else (_place_of_greatest(held), INT64)
 

@@ -4,12 +4,13 @@ import ctypes
 import re
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numba import types
 
 from nbkern.intrinsics.define import SIMULATED
+from nbkern.intrinsics.records import leaves, packer
 from nbkern.intrinsics.tensor_copy import MAP_BYTES
 from nbkern.runtime import compiler
 from nbkern.runtime.cache import cached
@@ -25,20 +26,20 @@ if SIMULATED:
 
 Launch = Callable[..., None]
 
-# Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
-_SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
 _MOST_REGISTERS = 128
 _SHARED_LIMIT = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _functions: dict[tuple[str, Device], Any] = {}
 _loading = kept_across_forks(threading.RLock())
 
 
-def _flat(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | types.BaseTuple):
-        for each in value:
-            yield from _flat(each)
-    else:
-        yield value
+def in_sequence(launches: Sequence[Launch]) -> Launch:
+    """One launch that gives its words to each of these."""
+
+    def launch_all(*words: int) -> None:
+        for each in launches:
+            each(*words)
+
+    return launches[0] if len(launches) == 1 else launch_all
 
 
 class Kernel:
@@ -66,11 +67,11 @@ class Kernel:
         self.function, self.words, self.threads, self.registers = function, words, threads, registers
         self.shared, self.cluster, self.maps = shared, cluster, maps
         self.signature = (types.UniTuple(types.int64, words), *fixed, *[types.int64] * bool(maps))
-        slots = [_SLOTS[each.name] for each in _flat(list(fixed))]
-        if words + len(slots) > PARAMETER_SLOTS:
-            raise ValueError(f"too many arrays and axes for one kernel: {words + len(slots)} parameters")
+        # Every parameter gets an 8-byte slot, so that one table of pointers serves all kernels.
+        self._fixed = packer(tuple(fixed))
+        if (slots := words + self._fixed.size // 8) > PARAMETER_SLOTS:
+            raise ValueError(f"too many arrays and axes for one kernel: {slots} parameters")
         self._handles: dict[Device, Any] = {}
-        self._fixed = struct.Struct("<" + "".join(slots))
         # A CUlaunchConfig (grid, block, shared memory; stream and attributes), then the parameters.
         self._call = struct.Struct(f"<32s24s{words}q{self._fixed.size}s{f'{maps * MAP_BYTES}s' * bool(maps)}")
 
@@ -134,7 +135,7 @@ class Kernel:
             return lambda *words: simulate(
                 self, blocks, threads, local.state.stream.handle, (words[:count], *fixed, *words[count:])
             )
-        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, self.shared), (self._fixed.pack(*_flat(fixed)),)
+        grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, self.shared), (self._fixed.pack(*leaves(fixed)),)
         device = current().device
         pack: Any = self._pack_with_maps if self.maps else self._call.pack_into
         handle = self._load(device)

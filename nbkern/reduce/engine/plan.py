@@ -18,7 +18,7 @@ from nbkern.reduce.engine.fold import Fold, emitting, gathering, merging
 from nbkern.reduce.engine.geometry import Operand
 from nbkern.reduce.engine.kernel import kernel
 from nbkern.reduce.engine.ports import INDEX
-from nbkern.runtime.kernel import Launch
+from nbkern.runtime.kernel import Launch, in_sequence
 
 _SHORTEST_FIRST_AXIS = 16
 """Of several axes, the innermost is reduced first unless it is shorter than this, and would leave too many states."""
@@ -148,10 +148,4 @@ def _launch(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
             piece.size, length, part, divisor(beside), divisor(team), threads // team, min(columns, piece.size),
         )  # fmt: skip
 
-    pieces = [configure(each) for each in nest.pieces()]
-
-    def launch_pieces(*words: int) -> None:
-        for each in pieces:
-            each(*words)
-
-    return pieces[0] if len(pieces) == 1 else launch_pieces
+    return in_sequence([configure(each) for each in nest.pieces()])

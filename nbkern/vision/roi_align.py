@@ -1,0 +1,156 @@
+"""Crops of feature maps, resampled to one size."""
+
+import math
+import operator
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dispatch.scalars import non_negative
+from nbkern.dtypes import computed_as
+from nbkern.elementwise.cast import converted
+from nbkern.elementwise.formulas import refuse_fp8
+from nbkern.intrinsics.block import WARP
+from nbkern.intrinsics.division import divisor
+from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
+from nbkern.memory.array import Array
+from nbkern.memory.layout import Layout, is_channels_last
+from nbkern.memory.transfer import upload
+from nbkern.memory.walk.nest import MOST_ELEMENTS
+from nbkern.runtime.kernel import Launch
+from nbkern.vision import roi_kernel
+from nbkern.vision.images import batched, check_images, flag, new_images, pair, sides
+from nbkern.vision.pixels import pack_across_channels
+from nbkern.vision.roi_kernel import Regions, Variant, kernel
+from nbkern.vision.windows.direct import Strides
+
+MOST_CHANNELS = 16
+"""For a thread."""
+TEAM = 4
+BUSY_THREADS = 1024
+_MOST_SAMPLES = 1024
+_LONGEST = 1 << 24
+"""float32 tells no more pixels apart."""
+
+
+class _Options(NamedTuple):
+    scale: float
+    samples: int
+    aligned: bool
+
+
+def _power_within(most: float) -> int:
+    return 1 << max(int(most), 1).bit_length() - 1
+
+
+@lru_cache(maxsize=1024)
+def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, processors: int) -> Launch:
+    (images, channels, height, width), (count, _, rows, columns) = source.shape, target.shape
+    together, lanes, team = 1, 1, 1
+    if is_channels_last(source):
+        together = pack_across_channels(source, target, PACK_BYTES // source.dtype.itemsize)
+        lanes = min(channels // together, LINE_BYTES // (together * source.dtype.itemsize), WARP)
+    step = lanes * together
+    plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
+    packs = _power_within(min(MOST_CHANNELS // together, channels // step, plenty))
+    packs = packs if abs(step * source.strides[1]) < 1 << 31 else 1
+    if step == 1:
+        lanes = team = min(TEAM, packs)
+    threads, slices = count * rows * columns * lanes, -(-channels // (packs * step))
+    block = min(roi_kernel.THREADS, threads + -threads % WARP)
+    regions = Regions(
+        threads, divisor(-(-threads // block)), divisor(lanes), divisor(columns), divisor(rows), channels, packs * step,
+        step * source.strides[1] * (packs > 1), step * target.strides[1], images, height, width, boxes.strides[0],
+        boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
+        -math.inf if options.aligned else 1, options.samples,
+    )  # fmt: skip
+    variant = Variant(source.dtype, not options.samples, packs, together, team)
+    fixed = regions, Strides(*source.strides), Strides(*target.strides)
+    return kernel(variant).configure(slices * regions.blocks[0], block, *fixed)
+
+
+def _boxes(call: Call, name: str, given: Any, images: int, indexed: bool, held: np.dtype) -> Array:
+    boxes = call.array(name, given)
+    boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
+    if boxes.ndim != 2 or not (
+        (indexed and boxes.shape[1] == 5) or (boxes.shape[1] == 4 and (images == 1 or not len(boxes)))
+    ):
+        takes = f"(K, 5), a list of (L, 4), or (K, 4) for one image, and x has {images}" if indexed else "(L, 4)"
+        raise ValueError(f"roi_align: {name} has shape {boxes.shape}; it takes {takes}")
+    refuse_fp8("roi_align", [name], [boxes.dtype])
+    if isinstance(boxes, Array):
+        return converted(boxes, held)
+    with np.errstate(over="ignore"):
+        boxes = boxes.astype(held)
+    good = np.isfinite(boxes).all(1)
+    if boxes.shape[1] == 5:
+        good &= (boxes[:, 0] >= 0) & (boxes[:, 0] < images)
+    if not good.all():
+        index = f", whose first is an image from 0 to {images - 1}" * (boxes.shape[1] == 5)
+        raise ValueError(
+            f"roi_align: {name}[{good.argmin()}] is {boxes[good.argmin()]}; it takes finite numbers{index}"
+        )
+    return upload(boxes)
+
+
+def _options(spatial_scale: Any, sampling_ratio: Any, aligned: Any) -> _Options:
+    if not hasattr(sampling_ratio, "__index__"):
+        raise TypeError(f"roi_align: sampling_ratio is {sampling_ratio!r}; it takes an integer")
+    if sampling_ratio > _MOST_SAMPLES:
+        raise ValueError(f"roi_align: sampling_ratio is {sampling_ratio}; it takes at most {_MOST_SAMPLES}")
+    scale = non_negative("roi_align", "spatial_scale", spatial_scale)
+    return _Options(scale, max(operator.index(sampling_ratio), 0), flag("roi_align", "aligned", aligned))
+
+
+def _is_one_for_each_image(boxes: Any) -> bool:
+    """As opposed to one array, written as nested lists."""
+    if not isinstance(boxes, list | tuple):
+        return False
+    first = next((each for each in boxes if not isinstance(each, list | tuple) or len(each)), None)
+    return first is None or (
+        np.iterable(first[0]) if isinstance(first, list | tuple) else getattr(first, "shape", 0) not in ((4,), (5,))
+    )
+
+
+def roi_align(
+    x: Any,
+    boxes: Any,
+    output_size: Any,
+    spatial_scale: float = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
+    *,
+    out: Any = None,
+) -> Any:
+    """torchvision's: each box is cut into `output_size` bins, and each bin averages a grid of bilinear samples.
+
+    `boxes` is `(K, 5)` of `(image, x1, y1, x2, y2)`, a list with an `(L, 4)` for each image, or `(K, 4)` for one image.
+    The result is `(K, C, h, w)`. On the device, a box that is not finite or has no such image gives NaN.
+    """
+    call = Call("roi_align")
+    x = call.input("x", x)
+    check_images("roi_align", x.layout)
+    source, held, bins = batched(x.layout), computed_as(x.dtype), pair("roi_align", "output_size", output_size)
+    images, options = source.shape[0], _options(spatial_scale, sampling_ratio, aligned)
+    sides("roi_align", "x", source.shape[2:], _LONGEST)
+    if math.prod(bins) > _LONGEST:
+        raise ValueError(f"roi_align: output_size is {bins}; it takes at most {_LONGEST:,} bins")
+    if not _is_one_for_each_image(boxes):
+        parts = [_boxes(call, "boxes", boxes, images, True, held)]
+    elif len(boxes) > images:
+        raise ValueError(f"roi_align: boxes is a list of {len(boxes)}; it takes one for each of x's {images} images")
+    else:
+        parts = [_boxes(call, f"boxes[{i}]", each, 1, False, held) for i, each in enumerate(boxes)]
+    new = new_images((sum(map(len, parts)), source.shape[1], *bins), x.dtype, is_channels_last(source))
+    result, done = call.checked_result(out, new, (x, *parts)), 0
+    most = MOST_ELEMENTS // (WARP * math.prod(bins))
+    for image, part in enumerate(parts if result.size else ()):
+        for start in range(0, len(part), most):
+            some = part if len(part) <= most else part[start : start + most]
+            to = result if len(some) == len(result) else result[done : done + len(some)]
+            launch = _plan(options, source, some.layout, to.layout, call.stream.device.multiprocessors)
+            launch(x.address + image * source.strides[0], some.address, to.address)
+            done += len(some)
+    return call.finish()[0]

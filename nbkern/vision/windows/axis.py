@@ -1,0 +1,114 @@
+"""Where the windows lie along one axis of an image.
+
+Positions are in fixed point. In float32 they would be off by 1e-4 of a pixel across a photograph.
+"""
+
+import math
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.dtypes import FLOAT32, INT32
+from nbkern.intrinsics.bits import i32
+from nbkern.intrinsics.convert import truncate
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.division import divide, divisor
+from nbkern.intrinsics.records import Divisor, Float32, Int32, Int64
+from nbkern.intrinsics.scalar import as_plain
+
+LONGEST = 1 << 28
+"""Of an axis, a window or a stride, so that their sums stay 32-bit."""
+
+_FINE_BITS = 31
+_ROUNDING = 4
+"""The most that a position is off by, in its last place."""
+
+
+class Axis(NamedTuple):
+    """Window `i` is from `floor(i * step + low)` to before `floor(i * step + high)`, as far as that is inside."""
+
+    length: Int32
+    outputs: Int32
+    step: Int64
+    fine: Int32
+    """Further bits of `step`."""
+    low: Int64
+    high: Int64
+    centre: Int64
+    shift: Int32
+    """The bits after the point."""
+    extent: Int32
+    """The most pixels that a window spans."""
+    spacing: float
+    """Of the pixels, as a filter sees them."""
+    unit: float
+    """The same, of the last place of a position."""
+    dilation: Divisor = divisor(1)
+    margin: Int32 = 0
+    """The padding that an average counts."""
+    bend: float = 0
+    """The cubic's slope at 1."""
+    repeats_edge: Int32 = 0
+    """Whether the weights of pixels outside go to the one at the edge, instead of being shared among all."""
+    ratio: Float32 = 0
+    offset: Float32 = 0
+    """With a `ratio`, window `i` is instead the pixel `floor((i + offset) * ratio)`, in float32."""
+
+    @property
+    def scale(self) -> float:
+        return self.step / (1 << self.shift)
+
+    @property
+    def taps(self) -> int:
+        """The most pixels in a window."""
+        return -(-min(self.extent, self.length) // self.dilation[0])
+
+    def span(self, outputs: int) -> int:
+        """The most pixels that so many neighbouring windows span."""
+        rounding = 1 + (self.length >> 21) if self.ratio else 0
+        return min(self.length, math.ceil((outputs - 1) * self.scale + 1e-6) + self.extent + rounding)
+
+
+def spanning(
+    length: int,
+    outputs: int,
+    step: Fraction,
+    start: Fraction,
+    end: Fraction,
+    spacing: Fraction = Fraction(1),
+) -> Axis:
+    """Window `i` has the pixels `p` whose `p` to `p + 1` overlaps `start` to `end`, moved by `i` steps."""
+    shift = 62 - (max(length, math.ceil(outputs * step + abs(end))) + math.ceil(abs(start)) + 2).bit_length()
+    one, (whole, fine) = 1 << shift, divmod(int(step * (1 << shift + _FINE_BITS)), 1 << _FINE_BITS)
+    low, high, centre = int(start * one) + _ROUNDING, int((end + 1) * one) - _ROUNDING, int((start + end - 1) * one / 2)
+    grain = math.lcm(step.denominator, start.denominator)  # every window starts at a multiple of its inverse
+    extent = math.ceil(end - start + 1 - Fraction(1, grain))
+    seen = float(spacing), float(spacing / one)
+    return Axis(length, outputs, whole, fine, low, high, centre, shift, extent, *seen)
+
+
+_as_float32, _floor = as_plain(FLOAT32), truncate(INT32, FLOAT32)
+_HALF = np.float32(0.5)
+
+
+@device
+def bounds(axis: Any, index: Any, picks: Any) -> Any:
+    """A window's start and end, which may be outside, and its position. Only with `picks` can it have a `ratio`."""
+    position = i32(index) * axis.step + (i32(index) * axis.fine >> _FINE_BITS)
+    start, end = i32(position + axis.low >> axis.shift), i32(position + axis.high >> axis.shift)
+    if picks and axis.ratio != 0:
+        start = min(i32(_floor((_as_float32(i32(index)) + axis.offset) * axis.ratio)), i32(axis.length - 1))
+        end = i32(start + 1)
+    return start, end, position
+
+
+@device
+def inside(axis: Any, start: Any, end: Any, dilates: Any) -> Any:
+    """The first of a window's pixels in the image, and their number."""
+    first, end = max(start, i32(0)), min(end, axis.length)
+    if dilates and axis.dilation[0] != 1:
+        gap = axis.dilation[0]
+        first = i32(start + i32(divide(first - start + gap - 1, axis.dilation)[0]) * gap)
+        return first, i32(divide(max(i32(end - first + gap - 1), i32(0)), axis.dilation)[0])
+    return first, i32(end - first)
