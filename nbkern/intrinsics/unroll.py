@@ -8,7 +8,10 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from nbkern.intrinsics.define import Emit, Function, primitive
+from nbkern.intrinsics.define import Emit, Function, instruction, primitive
+
+stay_rolled = instruction(r".pragma \22nounroll\22;", (), lambda: None)
+"""Opens the body of an ordinary loop that is too short to repay the assembler's unrolling."""
 
 
 def _call(typingctx: Any, function: Function, arguments: tuple[Any, ...]) -> tuple[Any, Emit]:

@@ -12,7 +12,7 @@ Taps = list[dict[int, float]]
 
 
 def _two(value: Any) -> tuple[Any, Any]:
-    return (value[0], value[-1]) if np.iterable(value) else (value, value)
+    return (value[0], value[-1]) if isinstance(value, Sequence) else (value, value)
 
 
 @np.errstate(all="ignore")

@@ -6,14 +6,15 @@ from typing import Any
 import numpy as np
 from numba import types
 
-from nbkern.dtypes import FLOAT32, FLOAT64, UINT8
-from nbkern.intrinsics.bits import from_bits, i32, low_bits, to_bits, u32
+from nbkern.dtypes import FLOAT32, FLOAT64, HALVES, UINT8
+from nbkern.intrinsics.bits import from_bits, halves, i32, low_bits, to_bits, u32
 from nbkern.intrinsics.convert import encoder
 from nbkern.intrinsics.define import Function, device, ptx
 from nbkern.intrinsics.division import divide
+from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.numbers import fmax, fmin, quick_inverse
 from nbkern.intrinsics.packs import load, store
-from nbkern.intrinsics.unroll import recut, repeat
+from nbkern.intrinsics.unroll import flatten, recut, repeat
 from nbkern.linalg.strips import Strips, joined, strips
 from nbkern.memory.layout import Layout
 from nbkern.reduce.engine.ports import bits_of
@@ -37,11 +38,36 @@ stepped = ptx(
 """`address + count * stride`, in one instruction."""
 
 
+only_if = ptx(
+    "{.reg .pred go; setp.ne.b32 go, $2, 0; selp.b32 $0, $1, 0, go;}",
+    types.int32,
+    (types.int32, types.uint32),
+    lambda value, condition: value if condition else 0,
+)
+"""A number, or else 0. Of a plain conditional, NVVM makes branches around the loads that depend on it."""
+
+
 @device
 def split(index: Any, by: Any) -> Any:
     """`divide`, with signed results."""
     quotient, remainder = divide(index, by)
     return i32(quotient), i32(remainder)
+
+
+far = device(lambda count, stride: u32(count) * stride)
+"""A count that is not negative, times a 64-bit stride. A signed one takes twice the instructions."""
+
+
+_ahead = ptx("add.s64 $0, $1, $2;", types.int64, (types.int64,) * 2, lambda address, stride: int(address) + int(stride))
+
+
+@cache
+def progression(count: int) -> Function:
+    """`(address, stride)` to so many addresses. Each is one addition from the last, which NVVM would undo."""
+    if count == 1:
+        return device(lambda address, stride: (address,))
+    rest = progression(count - 1)
+    return device(lambda address, stride: flatten(((address,), rest(_ahead(address, stride), stride))))
 
 
 def held_for(target: np.dtype) -> np.dtype:
@@ -79,24 +105,42 @@ def writer(dtype: np.dtype, starts: tuple[int, ...], together: int) -> Function:
 
 
 @cache
-def finisher(source: np.dtype, target: np.dtype, overshoots: bool) -> Function:
-    """`finish(values, channel, words)` gives the bits. From bytes to floats it divides by 255 and normalizes."""
-    held = held_for(target)
+def encoding(dtype: np.dtype, count: int) -> Function:
+    """So many values to their bits. Bytes are rounded to nearest, and must be in range."""
+    if dtype in HALVES and count % 2 == 0:
+        in_pairs, encode = recut(2), repeat(pair_encoder(dtype))
+        return device(lambda values: halves(encode(in_pairs((values,)))))
+    return repeat(
+        device(lambda value: _byte(_bits_of(value + _WHOLE))) if dtype == UINT8 else encoder(dtype, held_for(dtype))
+    )
+
+
+@cache
+def finisher(source: np.dtype, target: np.dtype, overshoots: bool, count: int) -> Function:
+    """`finish(values, statistics)` gives the bits. From bytes to floats it normalizes."""
+    held, encode = held_for(target), encoding(target, count)
     (black, white), lesser, greater = map(held.type, (0, _WHITE)), fmin(held), fmax(held)
-    clamp = device((lambda value: lesser(greater(value, black), white)) if overshoots else (lambda value: value))
-    encode = device(lambda value: _byte(_bits_of(clamp(value) + _WHOLE))) if target == UINT8 else encoder(target, held)
-    if source == target:
-        encode_all = repeat(encode)
-        return device(lambda values, channel, words: encode_all(values))
-    size, number, inverse = held.itemsize, from_bits(held), quick_inverse(held)
-    read, normalized = load(size, 1), repeat(device(lambda value, mean, factor: encode((clamp(value) - mean) * factor)))
+    clamped, normalizes = overshoots and source == UINT8, source != target
 
     @device
-    def finish(values: Any, channel: Any, words: Any) -> Any:
-        (mean,), (deviation,) = (
-            read(stepped(words[MEANS], channel, size)),
-            read(stepped(words[DEVIATIONS], channel, size)),
-        )
-        return normalized(values, number(mean) * white, inverse(number(deviation) * white))
+    def finish(value: Any, statistics: Any) -> Any:
+        value = lesser(greater(value, black), white) if clamped else value
+        return value * statistics[0] + statistics[1] if normalizes else value
 
-    return finish
+    finish_all = repeat(finish)
+    return device(lambda values, statistics: encode(finish_all(values, statistics)))
+
+
+@cache
+def statistics_reader(source: np.dtype, target: np.dtype) -> Function:
+    """`read(words, channel)` gives the factor and the term that divide a byte by 255 and normalize it."""
+    held = held_for(target)
+    size, number, inverse, share = held.itemsize, from_bits(held), quick_inverse(held), held.type(1 / _WHITE)
+    read = load(size, 1)
+
+    @device
+    def statistics(words: Any, channel: Any) -> Any:
+        factor = inverse(number(read(stepped(words[DEVIATIONS], channel, size))[0]))
+        return factor * share, -number(read(stepped(words[MEANS], channel, size))[0]) * factor
+
+    return statistics if source != target else device(lambda words, channel: (share, share))

@@ -29,6 +29,7 @@ from nbkern.vision.windows.direct import Strides
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
+MOST_TURNS = 2
 BUSY_THREADS = 1024
 _MOST_SAMPLES = 1024
 _LONGEST = 1 << 24
@@ -55,14 +56,14 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     step = lanes * together
     plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
     packs = _power_within(min(MOST_CHANNELS // together, channels // step, plenty))
-    packs = packs if abs(step * source.strides[1]) < 1 << 31 else 1
     if step == 1:
         lanes = team = min(TEAM, packs)
-    threads, slices = count * rows * columns * lanes, -(-channels // (packs * step))
+    turns = _power_within(min(MOST_TURNS, plenty / packs))
+    threads, slices = count * rows * columns * lanes, -(-channels // (turns * packs * step))
     block = min(roi_kernel.THREADS, threads + -threads % WARP)
     regions = Regions(
         threads, divisor(-(-threads // block)), divisor(lanes), divisor(columns), divisor(rows), channels, packs * step,
-        step * source.strides[1] * (packs > 1), step * target.strides[1], images, height, width, boxes.strides[0],
+        turns, step * source.strides[1], step * target.strides[1], images, height, width, boxes.strides[0],
         boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
         -math.inf if options.aligned else 1, options.samples,
     )  # fmt: skip

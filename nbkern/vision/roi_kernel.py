@@ -8,7 +8,7 @@ from numba import cuda
 
 from nbkern.dtypes import INT32, computed_as
 from nbkern.intrinsics.bits import from_bits, i32
-from nbkern.intrinsics.convert import encoder, truncate
+from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import added, fmax, fmin, library, times
 from nbkern.intrinsics.packs import load, store
@@ -18,7 +18,7 @@ from nbkern.intrinsics.shuffle import nested, shuffle_xor
 from nbkern.intrinsics.unroll import flatten, pairwise, recut, repeat
 from nbkern.linalg.strips import decoding
 from nbkern.runtime.kernel import Kernel
-from nbkern.vision.pixels import split, stepped
+from nbkern.vision.pixels import encoding, far, progression, split
 from nbkern.vision.windows.direct import Strides
 
 THREADS = 128
@@ -47,7 +47,9 @@ class Regions(NamedTuple):
     rows: Divisor
     channels: Int32
     slice: Int32
-    pack_stride: Int32
+    turns: Int32
+    """The slices that a thread takes, one after another."""
+    pack_stride: Int64
     """From one of a thread's packs to the next."""
     target_pack: Int64
     images: Int32
@@ -65,7 +67,7 @@ class Regions(NamedTuple):
 
 def _sampling(held: np.dtype, adaptive: bool) -> tuple[Function, Function]:
     """Along one axis: a bin's samples and the number of its taps, and then one tap's pixel and weight."""
-    convert, lesser, greater, whole = as_plain(held), fmin(held), fmax(held), truncate(INT32, held)
+    convert, lesser, greater, whole = as_plain(held), fmin(held), fmax(held), as_plain(INT32)
     floor, ceil, (zero, half, one) = library("floor", held), library("ceil", held), map(held.type, (0, 0.5, 1))
 
     @device
@@ -141,13 +143,14 @@ def kernel(variant: Variant) -> Kernel:
     held, size, count, kept = computed_as(dtype), dtype.itemsize, packs * together, packs // team
     (locate, tap), scatter, convert = _sampling(held, adaptive), _scatterer(count, team), as_plain(held)
     zero, nan, whole = held.type(0), held.type(np.nan), truncate(INT32, held)
-    nothing, each_pack, each_kept = (zero,) * count, tuple(range(packs)), tuple(range(kept))
+    nothing, each_kept = (zero,) * count, tuple(range(kept))
     get, number, paired = load(held.itemsize, 1), from_bits(held), size == 2 and together > 1
     read, decode = load(size << paired, together >> paired), decoding(dtype, held, paired)
     coordinates = repeat(device(lambda i, address, stride: number(get(address + i * stride)[0])))
-    read_all = repeat(device(lambda i, address, stride: read(stepped(address, i, stride))))
+    each_read, places = repeat(read), progression(packs)
+    read_all = device(lambda address, stride: flatten(each_read(places(address, stride))))
     add_products = repeat(device(lambda so_far, value, weight: so_far + value * weight), 2)
-    put, in_packs, encode = store(size, together), recut(together), repeat(encoder(dtype, held))
+    put, in_packs, encode = store(size, together), recut(together), encoding(dtype, kept * together)
     put_all = repeat(device(lambda i, pack, address, stride: put(address + i * stride, pack)), 2)
 
     @cuda.jit
@@ -158,8 +161,6 @@ def kernel(variant: Variant) -> Kernel:
         rest, x = split(rest, r.columns)
         box, y = split(rest, r.rows)
         member, lane = (lane, i32(0)) if team > 1 else (i32(0), lane)
-        # The last slice overlaps the one before, so that no channel needs a check.
-        channel = i32(min(i32(part * r.slice), i32(r.channels - r.slice)) + lane * together)
 
         at = words[1] + box * r.box_stride
         image = number(get(at)[0]) if r.indexed else zero
@@ -170,21 +171,32 @@ def kernel(variant: Variant) -> Kernel:
         tall, rows = locate(top, bottom, y, r.rows[0], height, r)
         wide, columns = locate(left, right, x, r.columns[0], width, r)
 
-        plane, values, i = words[0] + i32(whole(image)) * source.image + channel * source.channel, nothing, member
-        while valid and i < columns:
-            (column, x_weight), j = tap(wide, i, width), i32(0)
-            while j < rows and x_weight != zero:
-                row, y_weight = tap(tall, j, height)
-                if y_weight != zero:
-                    bits = read_all(each_pack, plane + row * source.row + column * source.column, r.pack_stride)
-                    values = add_products(values, decode(flatten(bits)), x_weight * y_weight)
-                j = i32(j + 1)
-            i = i32(i + team)
-
-        results = times(scatter(values, member), tall[3] * wide[3] if valid else nan)
-        to = words[2] + box * target.image + channel * target.channel + y * target.row + x * target.column
-        if index < r.size:
-            put_all(each_kept, in_packs((encode(results),)), to + member * kept * r.target_pack, r.target_pack)
+        origin, factor = words[0] + far(whole(image), source.image), tall[3] * wide[3] if valid else nan
+        to = (
+            words[2]
+            + far(box, target.image)
+            + far(y, target.row)
+            + far(x, target.column)
+            + far(member * kept, r.target_pack)
+        )
+        first, end = i32(part * r.turns * r.slice), min(i32((part + 1) * r.turns * r.slice), r.channels)
+        while first < end:
+            # The last slice overlaps the one before, so that no channel needs a check.
+            channel = i32(min(first, i32(r.channels - r.slice)) + lane * together)
+            plane, values, i = origin + far(channel, source.channel), nothing, member
+            while valid and i < columns:
+                (column, x_weight), j = tap(wide, i, width), i32(0)
+                while j < rows and x_weight != zero:
+                    row, y_weight = tap(tall, j, height)
+                    if y_weight != zero:
+                        bits = read_all(plane + far(row, source.row) + far(column, source.column), r.pack_stride)
+                        values = add_products(values, decode(bits), x_weight * y_weight)
+                    j = i32(j + 1)
+                i = i32(i + team)
+            results = in_packs((encode(times(scatter(values, member), factor)),))
+            if index < r.size:
+                put_all(each_kept, results, to + far(channel, target.channel), r.target_pack)
+            first = i32(first + r.slice)
 
     return Kernel(
         align_regions, 3, [record_type(each, held) for each in (Regions, Strides, Strides)], THREADS, REGISTERS

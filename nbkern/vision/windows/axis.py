@@ -7,15 +7,14 @@ import math
 from fractions import Fraction
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nbkern.dtypes import FLOAT32, INT32
-from nbkern.intrinsics.bits import i32
+from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import divide, divisor
 from nbkern.intrinsics.records import Divisor, Float32, Int32, Int64
 from nbkern.intrinsics.scalar import as_plain
+from nbkern.vision.pixels import far
 
 LONGEST = 1 << 28
 """Of an axis, a window or a stride, so that their sums stay 32-bit."""
@@ -89,13 +88,12 @@ def spanning(
 
 
 _as_float32, _floor = as_plain(FLOAT32), truncate(INT32, FLOAT32)
-_HALF = np.float32(0.5)
 
 
 @device
 def bounds(axis: Any, index: Any, picks: Any) -> Any:
     """A window's start and end, which may be outside, and its position. Only with `picks` can it have a `ratio`."""
-    position = i32(index) * axis.step + (i32(index) * axis.fine >> _FINE_BITS)
+    position = far(index, axis.step) + u32(u32(index) * u32(axis.fine) >> _FINE_BITS)
     start, end = i32(position + axis.low >> axis.shift), i32(position + axis.high >> axis.shift)
     if picks and axis.ratio != 0:
         start = min(i32(_floor((_as_float32(i32(index)) + axis.offset) * axis.ratio)), i32(axis.length - 1))

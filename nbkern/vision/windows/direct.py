@@ -10,7 +10,7 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.numbers import total
+from nbkern.intrinsics.numbers import quick_inverse, times, total
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.records import Divisor, Int32, Int64, record_type
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
@@ -19,7 +19,7 @@ from nbkern.memory.layout import Layout, Shape, is_channels_last
 from nbkern.memory.walk.nest import Nest
 from nbkern.runtime.kernel import Kernel, Launch
 from nbkern.vision import pixels
-from nbkern.vision.pixels import SOURCE, TARGET, split
+from nbkern.vision.pixels import SOURCE, TARGET, far, only_if, split
 from nbkern.vision.windows.axis import Axis
 from nbkern.vision.windows.rules import Filter, rule
 
@@ -145,22 +145,28 @@ def _kernel(variant: Variant) -> Kernel:
         pixels.reader(dtype, held, starts, together, kind.identity),
         pixels.writer(result, starts, together),
     )
-    finish, merge_team = pixels.finisher(dtype, result, kind is Filter.CUBIC), _team_merger(merge, held, count)
+    finish, merge_team = pixels.finisher(dtype, result, kind is Filter.CUBIC, count), _team_merger(merge, held, count)
+    statistics, inverse, early = (
+        pixels.statistics_reader(dtype, result),
+        quick_inverse(held),
+        weighted and not (looped or teamed),
+    )
     zero, nothing = held.type(0), (held.type(kind.identity),) * count
     each_row, each_column = tuple(range(rows)), tuple(range(columns))
     spread, packed, size = starts[-1] >= count, together > 1, dtype.itemsize
+    whole = spread or together == count
     weights_of = repeat(device(lambda turn, tap, step, axis, window: weight(i32(tap + turn * step), axis, window)))
 
     @device
     def fetch(turn: Any, x_weight: Any, y_weight: Any, address: Any, step: Any, stride: Any, left: Any) -> Any:
-        return read(address + turn * step, stride, left if (x_weight != zero) & (y_weight != zero) else i32(0))
+        wanted = (x_weight != zero) & (y_weight != zero)
+        return read(address + turn * step, stride, wanted * left if whole else only_if(left, wanted))
 
     @device
     def fetch_row(turn: Any, y_weight: Any, x_weights: Any, address: Any, steps: Any, stride: Any, left: Any) -> Any:
         return fetch_columns(each_column, x_weights, y_weight, address + turn * steps[0], steps[1], stride, left)
 
     fetch_columns, fetch_rows, decode_all = repeat(fetch, 2), repeat(fetch_row, 2), repeat(decode)
-    times = repeat(device(lambda x_weight, y_weight: x_weight * y_weight))
     products = repeat(device(lambda y_weight, x_weights: times(x_weights, y_weight)))
 
     @cuda.jit
@@ -171,12 +177,12 @@ def _kernel(variant: Variant) -> Kernel:
         rest, b = split(rest, grid.second)
         image, c = split(rest, grid.third)
         pack, x, y = (a, b, c) if inner else (c, a, b)
-        pack, x, y, image = i32(pack + grid.pack), i32(x + grid.column), i32(y + grid.row), image + grid.image
+        pack, x, y, image = i32(pack + grid.pack), i32(x + grid.column), i32(y + grid.row), u32(image) + grid.image
         channel = i32((pack + (pack & -LANES)) * together if spread else pack * count)
-        left = i32(1 << 30 if spread or together == count else grid.channels - channel)
+        left = i32(1 << 30 if whole else grid.channels - channel)
         tall, wide = locate(down, y), locate(across, x)
-        start = words[SOURCE] + image * source.image + channel * source.channel
-        start += tall[0] * source.row + wide[0] * source.column
+        start = words[SOURCE] + image * source.image + far(channel, size if packed else source.channel)
+        start += far(tall[0], source.row) + far(wide[0], source.column)
         row_step, column_step = source.row * down.dilation[0], source.column * across.dilation[0]
 
         j, first_i = split(member, grid.members_across) if teamed else (i32(0), i32(0))
@@ -185,10 +191,14 @@ def _kernel(variant: Variant) -> Kernel:
         while True:
             y_weights, i = weights_of(each_row, j, j_step, down, tall), first_i
             while True:
-                x_weights, at = weights_of(each_column, i, i_step, across, wide), start + j * row_step + i * column_step
+                x_weights, at = (
+                    weights_of(each_column, i, i_step, across, wide),
+                    start + far(j, row_step) + far(i, column_step),
+                )
                 bits = fetch_rows(each_row, y_weights, x_weights, at, steps, size if packed else source.channel, left)
-                values = gather(values, decode_all(flatten(bits)), flatten(products(y_weights, x_weights)))
                 weights, i = weights + total(y_weights) * total(x_weights), i32(i + columns * i_step)
+                shares = products(times(y_weights, inverse(weights)) if early else y_weights, x_weights)
+                values = gather(values, decode_all(flatten(bits)), flatten(shares))
                 if not looped or i >= wide[1]:
                     break
             j = i32(j + rows * j_step)
@@ -198,9 +208,12 @@ def _kernel(variant: Variant) -> Kernel:
         if teamed:
             values, weights = merge_team(values, weights, i32(grid.teams[0]))
         if index < grid.size and member == 0:
-            bits = finish(divided(values, weights if weighted else tall[2] * wide[2]), channel, words)
-            to = words[TARGET] + image * target.image + channel * target.channel + y * target.row + x * target.column
-            write(to, size if packed else target.channel, left, bits)
+            values = values if early else divided(values, weights if weighted else tall[2] * wide[2])
+            stride = size if packed else target.channel
+            to = (
+                words[TARGET] + image * target.image + far(channel, stride) + far(y, target.row) + far(x, target.column)
+            )
+            write(to, stride, left, finish(values, statistics(words, channel)))
 
     fixed = [record_type(each, held) for each in (Axis, Axis, Strides, Strides, Grid)]
     shared = teamed * (count + 1) * THREADS * held.itemsize

@@ -36,7 +36,9 @@ def run_listed(
     """Each source is the address and the layout of a batch of one, and makes one image of `result`."""
     target, processors, first = result[:1].layout, call.stream.device.multiprocessors, sources[0][1]
     held = held_for(result.dtype)
-    variant = Variant(windows_of(first).kind, first.dtype, result.dtype, 16 // held.itemsize, 1, _DEPTH, _SHEETS)
+    variant = Variant(
+        windows_of(first).kind, first.dtype, result.dtype, 16 // held.itemsize, 1, _DEPTH, True, 0, 1, _SHEETS
+    )
     share, rows, places = processors / (1 << len(sources).bit_length() - 1), [], []
     for i, (address, source) in enumerate(sources):
         windows, to = windows_of(source), result.address + i * result.strides[0]

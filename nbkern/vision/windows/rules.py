@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dtypes import FLOAT32, INT64
-from nbkern.intrinsics.bits import i32
+from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import fmax, maximum, quick_inverse, times
 from nbkern.intrinsics.scalar import as_plain
@@ -84,7 +84,7 @@ def rule(kind: Filter, held: np.dtype, exact: bool) -> Rule:
         start, end, position = bounds(axis, index, greatest)
         first, count = inside(axis, start, end, greatest)
         if weighted:
-            return first, count, convert((widen(first) << axis.shift) - position - axis.centre) * axis.unit
+            return first, count, convert((widen(u32(first)) << axis.shift) - position - axis.centre) * axis.unit
         counted = min(end, i32(axis.length + axis.margin)) - max(start, i32(-axis.margin))
         return first, count, convert(i32(counted))
 

@@ -11,7 +11,7 @@ from nbkern.vision import pixels
 from nbkern.vision.windows import tile_kernel
 from nbkern.vision.windows.axis import Axis
 from nbkern.vision.windows.rules import Filter
-from nbkern.vision.windows.tile_kernel import ENTRY_BYTES, Tiling, Variant
+from nbkern.vision.windows.tile_kernel import ENTRY_BYTES, Pass, Tiling, Variant
 
 MOST_INTERLEAVED = 16
 """Elements from pixel to pixel. With more, a tile has too few pixels."""
@@ -23,6 +23,8 @@ LEAST_BETWEEN = 1024
 BLOCKS_PER_PROCESSOR = 4
 MOST_SHEETS = 8
 MOST_DEPTH = 4
+MOST_BREADTH = 4
+MOST_ABREAST = 2
 _REACH = 1 << 31
 
 
@@ -38,6 +40,11 @@ def _evenly(total: int, most: int, multiple: int = 1) -> int:
     length = -(-total // -(-total // most))
     rounded = length + -length % multiple
     return rounded if rounded <= most and length < total else length
+
+
+def _pass(lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
+    groups = -(-rows // -(-rows // max(tile_kernel.THREADS // lanes, 1)))
+    return Pass(lanes * groups, divisor(lanes), groups, step, table + entries * ENTRY_BYTES, entries * held_size)
 
 
 def _pixel(source: Layout) -> tuple[int, int]:
@@ -79,8 +86,17 @@ def tiles(
     starts = source.phase - channel_start * size, source_image * (images > 1), source_plane * (planes > 1), source_row
     together = pixels.widest(min(PACK_BYTES // size, 8), size, *starts, row_length * size)
     width, depth = max(together, PACK_BYTES // held_size), min(down.taps, MOST_DEPTH)
+    channels_inner, breadth = (
+        channels > 1 and abs(target_channel) < abs(target_column),
+        across.taps * (across.taps <= MOST_BREADTH),
+    )
+    abreast, target_size = 1, target.dtype.itemsize
+    if breadth and across.scale <= 1 and target_column == target_size < 4:
+        abreast = pixels.widest(
+            MOST_ABREAST, target_size, target.phase, across.outputs * target_size, *target.strides[:3]
+        )
     if like:
-        together, width, depth = like.together, like.width, like.depth
+        together, width, depth, breadth, abreast = like.together, like.width, like.depth, like.breadth, like.abreast
     row_taps = down.taps + -down.taps % depth
     most_rows, most_columns = (
         tile_kernel.TABLE_BYTES // (ENTRY_BYTES + kind.weighted * taps * held_size) for taps in (row_taps, across.taps)
@@ -102,11 +118,14 @@ def tiles(
     columns = bisect.bisect(range(1, min(across.outputs, most_columns) + 1), widest, key=pitch)
     if not columns or not most_rows:
         return None
-    columns = _evenly(across.outputs, columns, WARP)
+    abreast = min(abreast, 1 << columns.bit_length() - 1)
+    columns = _evenly(across.outputs // abreast, columns // abreast, WARP) * abreast
     rows = max(1, min(room // pitch(columns), most_rows, all_rows))
-    sheets = like.sheets if like else MOST_SHEETS
+    sheets = like.sheets if like else max(MOST_SHEETS // abreast // (2 if breadth > 2 else 1), 1)
     while (
-        not like and sheets > 1 and (sheets > rows or 4 * rows * columns * channels < 3 * sheets * tile_kernel.THREADS)
+        not like
+        and sheets > 1
+        and (sheets > rows or 4 * rows * columns * channels < 3 * sheets * abreast * tile_kernel.THREADS)
     ):
         sheets //= 2
     rows = min(rows, capacity // sheets // pitch(columns) * sheets)
@@ -125,21 +144,21 @@ def tiles(
 
     counts = -(-across.outputs // columns), -(-down.outputs // rows), -(-planes // planes_in_tile)
     divided = divisor(counts[0]), divisor(counts[1]), divisor(counts[2])
-    channels_inner = channels > 1 and abs(target_channel) < abs(target_column)
-    inner, outer = (channels, columns) if channels_inner else (columns, channels)
+    (row_table, column_table), entries = tile_kernel.tables(), rows * planes_in_tile
+    first = _pass(packs, entries, source_row * down.dilation[0], row_table, entries, held_size)
+    tap_step = pixel_step * across.dilation[0] * held_size
+    second = _pass(columns // abreast * channels, sheet_rows, tap_step, column_table, columns, held_size)
     tiling = Tiling(
-        down, across, *divided,
-        planes, planes_in_tile, divisor(rows), columns, row_taps, divisor(packs),
-        row_length, pixel_step, channel_step, channel_start, source_image, source_plane, source_row,
-        divisor(lines), runs * lines, divisor(sheet_rows), divisor(inner), divisor(outer),
-        channels_inner, target_image, target_plane, flat_row if planes_in_tile > 1 else target_row, target_column,
-        target_channel, -channel_start * size,
+        down, across, first, second, *divided, planes, planes_in_tile, divisor(rows), columns, row_taps, row_length,
+        pixel_step, channel_step, channel_start, pitch(columns) * held_size, divisor(sheet_rows), divisor(lines),
+        runs * lines, divisor(channels if channels_inner else columns // abreast), channels_inner, source_image,
+        source_plane, source_row, target_image, target_plane, flat_row if planes_in_tile > 1 else target_row,
+        target_column, target_channel, -channel_start * size,
     )  # fmt: skip
-    items = max(rows * planes_in_tile * packs, sheet_rows * columns * channels)
-    variant = Variant(kind, source.dtype, target.dtype, width, together, depth, sheets)
+    items = max(first.items, second.items)
+    variant = Variant(
+        kind, source.dtype, target.dtype, width, together, depth, down.taps > depth, breadth, abreast, sheets
+    )
     return Tiles(
-        variant,
-        tiling,
-        images * counts[0] * counts[1] * counts[2],
-        _evenly(items + -items % WARP, tile_kernel.THREADS, WARP),
+        variant, tiling, images * counts[0] * counts[1] * counts[2], min(items + -items % WARP, tile_kernel.THREADS)
     )
