@@ -90,6 +90,23 @@ def ternary():
         yield f"ternary {name}", False, call, suited
 
 
+def vision():
+    planar, last = nk.empty((64, 64, 56, 56), "float16"), nk.empty((64, 128, 56, 56), "float16", channels_last=True)
+    photographs, boxes = nk.empty((64, 375, 500, 3), "uint8"), nk.empty((999, 5))
+    for i, (name, call) in enumerate(
+        {
+            "bicubic": partial(nk.interpolate, planar, 128, mode="bicubic"),
+            "adaptive pooling": partial(nk.adaptive_avg_pool2d, planar, 5),
+            "bilinear, channels last": partial(nk.interpolate, last, 99, mode="bilinear"),
+            "pooling by teams": partial(nk.max_pool2d, last[:1], 28),
+            "preprocess": partial(nk.preprocess, photographs, 256, dtype="float16"),
+            "preprocess of a list": partial(nk.preprocess, list(photographs[:2]), 256),
+            "roi_align": partial(nk.roi_align, planar, boxes, 7),
+        }.items()
+    ):
+        yield name, False, call, EITHER[i % 2]
+
+
 def calls():
     """(name, whether float64 belongs in it, a function that launches kernels, the architectures that it is for)."""
     for i, record in enumerate(RECORDS):
@@ -116,6 +133,7 @@ def calls():
     yield from ((*each, EVERY) for each in reductions())
     yield from products()
     yield from ternary()
+    yield from vision()
 
 
 def faults(kernel, architecture, wide):

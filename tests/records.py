@@ -9,6 +9,7 @@ import numpy as np
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, computed_as
 from nbkern.reference import operations as reference
+from nbkern.reference import vision
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int8", "uint8", "int32", "uint64")
@@ -53,7 +54,7 @@ class Record:
 
     def __post_init__(self):
         self.function = self.function or getattr(nk, self.name)
-        self.reference = self.reference or getattr(reference, self.name)
+        self.reference = self.reference or getattr(vision if hasattr(vision, self.name) else reference, self.name)
 
 
 def unary(name, *more, **settings):
@@ -173,6 +174,14 @@ def _striped(function):
     return call
 
 
+def _boxed(function):
+    def call(x, *args, **keywords):
+        boxes = [[image, 0.5, -0.5, 3.5, 2] for image in range(len(x))]
+        return function(x, boxes or np.empty((0, 5)), *args, **keywords)
+
+    return call
+
+
 EXACT = (*FLOATS, *INTEGERS)
 MOVED = ("float32", "bfloat16", "float64", "uint8", "bool", "float8_e4m3fn")
 
@@ -280,6 +289,54 @@ RECORDS = [
         ],
         _striped,
         bad=[(ValueError, "alpha is 2", sample((3,), alpha=2)), (ValueError, "gamma is -1", sample((3,), gamma=-1))],
+    ),
+    Record(
+        "interpolate",
+        [sample((2, 3, 4), [5, 3], mode="bilinear")],
+        bad=[
+            (ValueError, "size is None and scale_factor is None", sample((1, 3, 4))),
+            (ValueError, "size is 2 and scale_factor is 2", sample((1, 3, 4), 2, 2)),
+            (ValueError, r"size is \[2, 0\]", sample((1, 3, 4), [2, 0])),
+            (ValueError, "scale_factor is 0.3", sample((1, 3, 4), scale_factor=0.3)),
+            (ValueError, "scale_factor is nan", sample((1, 3, 4), scale_factor=math.nan)),
+            (ValueError, "mode is 'area'", sample((1, 3, 4), 2, mode="area")),
+            (ValueError, "antialias is True and mode is 'nearest'", sample((1, 3, 4), 2, antialias=True)),
+            (ValueError, "align_corners is True", sample((1, 3, 4), 2, align_corners=True)),
+        ],
+        compiled=1,
+    ),
+    Record(
+        "max_pool2d",
+        [sample((2, 1, 4, 5), 3, 2, 1)],
+        bad=[
+            (ValueError, "kernel_size is 2 with dilation 3", sample((1, 3, 4), 2, dilation=3)),
+            (ValueError, "padding is 2.*half", sample((1, 3, 4), 3, padding=2)),
+            (TypeError, "kernel_size is None", sample((1, 3, 4), None)),
+        ],
+        compiled=1,
+    ),
+    Record(
+        "normalize",
+        [sample((2, 3, 2, 5), [1, 2, 3], [0.5, 2, 4])],
+        bad=[
+            (ValueError, r"mean has shape \(2,\)", sample((3, 2, 2), [1, 2], 1)),
+            (ValueError, r"std has shape \(3, 1\)", sample((3, 2, 2), 1, (3, 1))),
+            (ValueError, "std is .*not zero", sample((3, 2, 2), 1, [1, 0, 1])),
+            (ValueError, "x has shape", sample((3, 2), 1, 1)),
+        ],
+        compiled=1,
+    ),
+    Record(
+        "roi_align",
+        [sample((2, 2, 3, 4), 2, sampling_ratio=2)],
+        bad=[
+            (ValueError, "output_size is 0", sample((1, 1, 3, 4), 0)),
+            (ValueError, "spatial_scale is -1", sample((1, 1, 3, 4), 2, -1)),
+            (TypeError, "sampling_ratio is 1.5", sample((1, 1, 3, 4), 2, 1, 1.5)),
+        ],
+        function=_boxed(nk.roi_align),
+        reference=_boxed(vision.roi_align),
+        compiled=1,
     ),
     products(
         "matmul", lambda shape: shape, sample((2, 1, 4, 3), (3, 3, 5)), sample((7,), (7,)), sample((4,), (2, 4, 3))

@@ -47,6 +47,15 @@ def test_demo_fails_on_a_wrong_result(photograph, tmp_path, capsys, monkeypatch,
     assert not (tmp_path / "out.png").exists()
 
 
+@pytest.mark.parametrize("broken", ["preprocess", "roi_align"])
+def test_demo_checks_the_vision_stage(tmp_path, capsys, monkeypatch, broken):
+    Image.fromarray(PIXELS[:1]).save(tmp_path / "line.png")
+    right = getattr(nk, broken)
+    monkeypatch.setattr(nk, broken, lambda *given, **keywords: right(*given, **keywords) + 0.01)
+    assert main(["demo", str(tmp_path / "line.png"), "--out", str(tmp_path / "out.png")]) == 1
+    assert "check FAILED" in capsys.readouterr().err
+
+
 def test_demo_refuses_bad_files(photograph, tmp_path, capsys):
     before, out = photograph.read_bytes(), tmp_path / "out.png"
     (tmp_path / "cut.png").write_bytes(before[:200])

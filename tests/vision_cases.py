@@ -1,10 +1,53 @@
 """Seeded arguments for the vision operations, and arrays in the layouts that images come in."""
 
+import contextlib
+
 import numpy as np
+import pytest
+from conftest import SIMULATED
+from records import FLOATS
 
 import nbkern as nk
+from nbkern.reference.accuracy import check
 
 MODES = "nearest", "nearest-exact", "bilinear", "bicubic"
+
+
+SHARES = range(1 if SIMULATED else 8)
+
+
+def sweep(share):
+    """A generator and a type for each case: 320 in all on a GPU, where a share has one type so as to compile less."""
+    for seed in range(16 if SIMULATED else 40):
+        yield np.random.default_rng([share, seed]), FLOATS[(seed if SIMULATED else share) % len(FLOATS)]
+
+
+@contextlib.contextmanager
+def naming(*case):
+    try:
+        yield
+    except AssertionError as error:
+        error.add_note(repr(case))
+        raise
+
+
+def _in_torch(name, x, keywords):
+    """The namesake's result in float64. Nearest pixels are chosen in float32 whatever the type."""
+    torch, torchvision = pytest.importorskip("torch"), pytest.importorskip("torchvision")
+    transforms = torchvision.transforms.functional
+    if name == "preprocess":
+        size, mode = keywords["size"], transforms.InterpolationMode(keywords["mode"])
+        planes = [transforms.resize(torch.tensor(each).cuda().permute(2, 0, 1).double(), size, mode) for each in x]
+        crops = torch.stack([transforms.center_crop(each, keywords.get("crop", size)) for each in planes])
+        return transforms.normalize(crops.clamp(0, 255) / 255, keywords.get("mean", 0), keywords.get("std", 1))
+    x = torch.from_dlpack(x).double().contiguous()
+    if name == "roi_align":
+        return torchvision.ops.roi_align(x, **keywords | {"boxes": torch.tensor(keywords["boxes"]).to(x)})
+    return getattr(transforms if name == "normalize" else torch.nn.functional, name)(x, **keywords)
+
+
+def agrees_with_torch(name, x, keywords, got):
+    check(got, _in_torch(name, x, keywords).cpu().numpy())
 
 
 def pick(random, *choices):

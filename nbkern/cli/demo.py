@@ -1,4 +1,4 @@
-"""`nbkern demo`: photographs go to the GPU, through 8 x 8 DCT compression, and back."""
+"""`nbkern demo`: photographs go to the GPU, through 8 x 8 DCT compression and back, and are resized and cropped."""
 
 import argparse
 import contextlib
@@ -8,16 +8,20 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 import nbkern as nk
 from nbkern.cli import UsageError, images, require_writable
+from nbkern.cli.vision_stage import Stage, checked_pictures, look, size_within
 from nbkern.reference import dct
 from nbkern.reference.accuracy import AccuracyError
 
 _SIMULATED_PIXELS = 64 * 64
+_RESIZED, _SIMULATED_RESIZED = 224, 16
+"""The longer side."""
 
 
 @nk.fuse
@@ -30,16 +34,16 @@ def quantized(coefficient: Any, step: Any) -> Any:
     return step * math.floor(coefficient / step + 0.5)
 
 
-def compress(image: np.ndarray, times: dict[str, float]) -> tuple[nk.Array, nk.Array, np.ndarray]:
-    """The coefficients, their rounded values and the restored image. `times` gets each stage's seconds."""
+@contextlib.contextmanager
+def _timed(times: dict[str, float], name: str) -> Iterator[None]:
+    start = time.perf_counter()
+    yield
+    nk.synchronize()
+    times[name] = time.perf_counter() - start
 
-    @contextlib.contextmanager
-    def stage(name: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        nk.synchronize()
-        times[name] = time.perf_counter() - start
 
+def compress(image: np.ndarray, stage: Stage) -> tuple[nk.Array, nk.Array, np.ndarray]:
+    """The coefficients, their rounded values and the restored image."""
     height, width, channels = image.shape
     down, across = -(-height // 8), -(-width // 8)
     with stage("upload"):
@@ -73,19 +77,23 @@ def _middle(image: np.ndarray, side: int) -> np.ndarray:
 def _show(name: str, image: np.ndarray, simulated: bool) -> list[tuple[str, np.ndarray]]:
     print(f"\n{name}, {image.shape[1]} x {image.shape[0]}", flush=True)
     times: dict[str, float] = {}
+    timed, size = partial(_timed, times), size_within(image, _SIMULATED_RESIZED if simulated else _RESIZED)
     if not simulated:
-        compress(image, times)
+        compress(image, timed)
+        look(image, size, timed)
         print(f"  {'first run, with any compiling':32}{1e3 * sum(times.values()):10.3f} ms")
-    coefficients, kept, result = compress(image, times)
+    (coefficients, kept, result), (resized, regions) = compress(image, timed), look(image, size, timed)
     for stage, seconds in (*times.items(), ("total", sum(times.values()))):
         print(f"  {stage:32}{1e3 * seconds:10.3f} ms")
     rounded = nk.to_host(kept)
     error = dct.check_compression(image, nk.to_host(coefficients), rounded, result)
+    pictures = checked_pictures(image, nk.to_host(resized), nk.to_host(regions))
     noise = np.mean(np.square(result - image.astype(np.float32)))
     quality = f"PSNR {10 * math.log10(255**2 / noise):.1f} dB" if noise else "no loss"
     summary = f"{np.count_nonzero(rounded) / rounded.size:.1%} of coefficients kept, {quality}"
     print(f"  {summary}\n  check passed: coefficients within {error:.1e} of float64, and every pixel rounded right")
-    return [(name, image), (summary, result)]
+    print("  the resized image and its regions match float64 too")
+    return [(name, image), (summary, result), *pictures]
 
 
 def run(options: argparse.Namespace) -> int:

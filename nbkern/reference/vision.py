@@ -7,6 +7,9 @@ from typing import Any
 
 import numpy as np
 
+ROI_TOLERANCE = 5e-5
+"""For float32 images of up to 300 pixels a side, since the samples are located in float32, as torchvision's are."""
+
 Taps = list[dict[int, float]]
 """For each result along an axis, the weights of its pixels."""
 

@@ -9,6 +9,7 @@ from nbkern.cli.bench import (
     reduction_rows,
     stream_rows,
     ternary_rows,
+    vision_rows,
 )
 
 ROWS = [
@@ -20,4 +21,5 @@ ROWS = [
     *optimizer_rows.ROWS,
     *matmul_rows.ROWS,
     *ternary_rows.ROWS,
+    *vision_rows.ROWS,
 ]
