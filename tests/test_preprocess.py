@@ -23,8 +23,8 @@ def pixels(*shape):
 
 
 @pytest.mark.parametrize("share", cases.SHARES)
-def test_sweep(share):
-    for random, dtype in cases.sweep(share):
+def test_sweep(share, monkeypatch):
+    for random, dtype in cases.sweep(share, monkeypatch):
         shapes, keywords = cases.preprocess(random, 20 if SIMULATED else 200)
         images = [random.integers(0, 256, shape, np.uint8) for shape in shapes]
         place, last = cases.pick(random, np.asarray, nk.to_device), cases.pick(random, False, True)

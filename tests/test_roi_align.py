@@ -16,8 +16,7 @@ BOXES = np.float32([[0, 0.5, 1, 4, 3], [1, -1, 0, 2.5, 5], [1, 2, 2, 3, 3.5]])
 
 @pytest.mark.parametrize("share", cases.SHARES)
 def test_sweep(share, monkeypatch):
-    monkeypatch.setattr(module, "BUSY_THREADS", 1e-3)  # so that a thread has as many channels as with large arrays
-    for random, dtype in cases.sweep(share):
+    for random, dtype in cases.sweep(share, monkeypatch):
         shape = cases.images_shape(random, 9 if SIMULATED else 40)
         x, keywords = noise(shape, dtype, share, mean=1), cases.roi_align(random, shape, 3 if SIMULATED else 12)
         on_device = cases.arranged(random, x)

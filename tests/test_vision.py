@@ -18,10 +18,10 @@ WINDOWED = "interpolate", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"
 
 @pytest.mark.parametrize("name", [*WINDOWED, "normalize"])
 @pytest.mark.parametrize("share", cases.SHARES)
-def test_sweep(name, share):
-    for random, dtype in cases.sweep(share):
+def test_sweep(name, share, monkeypatch):
+    for random, dtype in cases.sweep(share, monkeypatch):
         shape = cases.images_shape(random, 11 if SIMULATED else 70)
-        x, keywords = noise(shape, dtype, share), getattr(cases, name)(random, shape)
+        x, keywords = noise(shape, dtype, share, mean=1), getattr(cases, name)(random, shape)
         on_device = cases.arranged(random, x)
         got, want = getattr(nk, name)(on_device, **keywords), getattr(reference, name)(x, **keywords)
         with cases.naming(shape, dtype, on_device.strides, keywords):

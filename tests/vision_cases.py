@@ -9,6 +9,8 @@ from records import FLOATS
 
 import nbkern as nk
 from nbkern.reference.accuracy import check
+from nbkern.vision import roi_align as roi_module
+from nbkern.vision.windows import tiling
 
 MODES = "nearest", "nearest-exact", "bilinear", "bicubic"
 
@@ -16,9 +18,16 @@ MODES = "nearest", "nearest-exact", "bilinear", "bicubic"
 SHARES = range(1 if SIMULATED else 8)
 
 
-def sweep(share):
-    """A generator and a type for each case: 320 in all on a GPU, where a share has one type so as to compile less."""
+def sweep(share, monkeypatch):
+    """A generator and a type for each case: 320 in all on a GPU, where a share has one type so as to compile less.
+
+    Some get the kernels and the tiles that large arrays would.
+    """
     for seed in range(16 if SIMULATED else 40):
+        if seed == (6 if SIMULATED else 24):
+            monkeypatch.setattr(tiling, "SPECIALIZED_ELEMENTS", 0)
+            monkeypatch.setattr(tiling, "BUSY_BLOCKS", 1e-3)
+            monkeypatch.setattr(roi_module, "BUSY_THREADS", 1e-3)
         yield np.random.default_rng([share, seed]), FLOATS[(seed if SIMULATED else share) % len(FLOATS)]
 
 

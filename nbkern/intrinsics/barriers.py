@@ -9,8 +9,9 @@ from functools import cache
 
 from numba import types
 
+from nbkern.intrinsics.architecture import EARLY_START, architecture
 from nbkern.intrinsics.block import PATIENCE_SECONDS, WARP, SimulatedBlock, exchange, this_thread
-from nbkern.intrinsics.define import Function, instruction
+from nbkern.intrinsics.define import Function, device, instruction
 
 BARRIER_BYTES = 8
 _WORD = types.uint32
@@ -99,6 +100,15 @@ await_previous = instruction(AWAIT_PREVIOUS, (), _nothing)
 
 let_next_start = instruction("griddepcontrol.launch_dependents;", (), _nothing)
 """Once every block has said so, the next kernel may run as far as its `await_previous`."""
+
+
+@device
+def take_turn() -> None:
+    """Both, where there is such a thing. What a kernel does before this overlaps the one before it."""
+    if architecture() >= EARLY_START:
+        await_previous()
+        let_next_start()
+
 
 elected = instruction(
     "{.reg .pred me; elect.sync _|me, -1; selp.u32 $0, 1, 0, me;}",

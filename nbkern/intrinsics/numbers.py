@@ -25,6 +25,9 @@ added = repeat(device(lambda a, b: a + b), 2)
 times = repeat(device(lambda value, factor: value * factor))
 """A tuple, and one factor."""
 
+add_scaled = repeat(device(lambda so_far, value, factor: so_far + value * factor), 2)
+"""A tuple, plus another times one factor."""
+
 _add_products, _ZERO = folded(device(lambda total, pair: total + pair[0] * pair[1])), np.float32(0)
 dot = device(lambda a, b: _add_products(_ZERO, regroup((a, b))))
 """Of two tuples of float32."""

@@ -64,7 +64,7 @@ def interpolate(
     """uint8 is neither rounded nor clamped."""
     lengths, factors = x.shape[-2:], _two(scale_factor)
     sizes = _two(size) if scale_factor is None else (int(lengths[0] * factors[0]), int(lengths[1] * factors[1]))
-    how = ("nearest", False, False) if sizes == lengths else (mode, align_corners, antialias)
+    how = ("nearest", False, False) if sizes == lengths and not antialias else (mode, align_corners, antialias)
     down, across = (_resampled(lengths[i], sizes[i], factors[i], *how) for i in (0, 1))
     return _filtered(x, down, across)
 

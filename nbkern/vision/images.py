@@ -12,8 +12,7 @@ from nbkern.dtypes import FLOATS
 from nbkern.memory.layout import Layout, Shape, channels_last_order, dense_layout, is_channels_last, layout
 from nbkern.memory.views import as_shape
 from nbkern.runtime.kernel import Launch, in_sequence
-from nbkern.vision.windows.axis import LONGEST
-from nbkern.vision.windows.plan import Windows
+from nbkern.vision.windows.axis import LONGEST, Windows
 
 Planner = Callable[[Windows, Layout, Layout, int], Launch]
 

@@ -16,9 +16,8 @@ from nbkern.runtime.kernel import Launch
 from nbkern.vision.images import Windowed, check_images, flag, pair, sides
 from nbkern.vision.pixels import widest
 from nbkern.vision.resampling import MODES, Resampling, check_mode
-from nbkern.vision.windows.axis import LONGEST, Axis
-from nbkern.vision.windows.plan import Windows, plan_windows
-from nbkern.vision.windows.rules import Filter
+from nbkern.vision.windows.axis import LONGEST, Axis, Filter, Windows
+from nbkern.vision.windows.plan import plan_windows
 
 _LARGEST_ELEMENT = 8
 
@@ -47,7 +46,7 @@ def _analyze(
     if (size is None) == (scale_factor is None):
         raise ValueError(f"{operation}: size is {size!r} and scale_factor is {scale_factor!r}; it takes exactly one")
     wanted = _scaled(lengths, scale_factor) if size is None else [(n, None) for n in pair(operation, "size", size)]
-    if lengths == (wanted[0][0], wanted[1][0]):
+    if lengths == (wanted[0][0], wanted[1][0]) and not how.antialias:  # PyTorch copies, whatever the factors
         how, wanted = Resampling("nearest"), [(n, None) for n in lengths]
     return Windows(MODES[how.mode], *(how.axis(n, *each) for n, each in zip(lengths, wanted, strict=True)))
 

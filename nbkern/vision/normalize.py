@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
-from nbkern.dtypes import computed_as
+from nbkern.dtypes import HALVES, computed_as
 from nbkern.elementwise.activations import activated
 from nbkern.elementwise.cast import caster
 from nbkern.elementwise.formulas import refuse_fp8
+from nbkern.intrinsics.division import reciprocal
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import dense_layout
@@ -54,6 +55,11 @@ def _standardized(activation: Any) -> Any:
     return lambda x, mean, std: (x - mean) / std
 
 
+def _standardized_roughly(activation: Any) -> Any:
+    """For 16-bit results. True division would take longer than reading and writing them."""
+    return lambda x, mean, std: (x - mean) * np.float32(reciprocal(std))
+
+
 def normalize(x: Any, mean: Any, std: Any, *, out: Any = None) -> Any:
     """`(x - mean[c]) / std[c]` in each channel `c`. `out=x` works in place."""
     call = Call("normalize")
@@ -61,4 +67,5 @@ def normalize(x: Any, mean: Any, std: Any, *, out: Any = None) -> Any:
     check_images("normalize", layout_of(x))
     channels, held = x.shape[-3], computed_as(layout_of(x).dtype)
     operands = x, per_channel(call, "mean", mean, channels, held), per_channel(call, "std", std, channels, held)
-    return activated("normalize", ("x", "mean", "std"), _standardized, None, None).finish(call, operands, out)
+    formula = _standardized_roughly if x.dtype in HALVES else _standardized
+    return activated("normalize", ("x", "mean", "std"), formula, None, None).finish(call, operands, out)

@@ -4,24 +4,24 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numba import types
 
 from nbkern.dtypes import FLOAT32, FLOAT64, HALVES, UINT8
-from nbkern.intrinsics.bits import from_bits, halves, i32, low_bits, to_bits, u32
+from nbkern.intrinsics.bits import from_bits, halves, low_bits, to_bits, u32
 from nbkern.intrinsics.convert import encoder
-from nbkern.intrinsics.define import Function, device, ptx
-from nbkern.intrinsics.division import divide
+from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.numbers import fmax, fmin, quick_inverse
-from nbkern.intrinsics.packs import load, store
-from nbkern.intrinsics.unroll import flatten, recut, repeat
+from nbkern.intrinsics.packs import PACK_BYTES, load, store
+from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.strips import Strips, joined, strips
 from nbkern.memory.layout import Layout
 from nbkern.reduce.engine.ports import bits_of
+from nbkern.vision.addresses import stepped
 
 SOURCE, TARGET, MEANS, DEVIATIONS = range(4)
 """The words of a launch. It has the last two if it normalizes."""
 
+_MOST_TOGETHER = 8
 _WHITE = 255
 _WHOLE = np.float32(2**23)
 """From here a float32's last bit is 1, so adding it converts. The converter has an eighth of the adder's rate."""
@@ -29,45 +29,9 @@ _WHOLE_BITS = to_bits(FLOAT32).twin(_WHOLE)
 _float_of, _bits_of, _byte = from_bits(FLOAT32), to_bits(FLOAT32), low_bits(1)
 _from_bytes = repeat(device(lambda bits: _float_of(u32(bits) | _WHOLE_BITS) - _WHOLE))
 
-stepped = ptx(
-    "mad.wide.s32 $0, $2, $3, $1;",
-    types.int64,
-    (types.int64, types.int32, types.int32),
-    lambda address, count, stride: int(address) + int(count) * int(stride),
-)
-"""`address + count * stride`, in one instruction."""
 
-
-only_if = ptx(
-    "{.reg .pred go; setp.ne.b32 go, $2, 0; selp.b32 $0, $1, 0, go;}",
-    types.int32,
-    (types.int32, types.uint32),
-    lambda value, condition: value if condition else 0,
-)
-"""A number, or else 0. Of a plain conditional, NVVM makes branches around the loads that depend on it."""
-
-
-@device
-def split(index: Any, by: Any) -> Any:
-    """`divide`, with signed results."""
-    quotient, remainder = divide(index, by)
-    return i32(quotient), i32(remainder)
-
-
-far = device(lambda count, stride: u32(count) * stride)
-"""A count that is not negative, times a 64-bit stride. A signed one takes twice the instructions."""
-
-
-_ahead = ptx("add.s64 $0, $1, $2;", types.int64, (types.int64,) * 2, lambda address, stride: int(address) + int(stride))
-
-
-@cache
-def progression(count: int) -> Function:
-    """`(address, stride)` to so many addresses. Each is one addition from the last, which NVVM would undo."""
-    if count == 1:
-        return device(lambda address, stride: (address,))
-    rest = progression(count - 1)
-    return device(lambda address, stride: flatten(((address,), rest(_ahead(address, stride), stride))))
+def word_count(source: np.dtype, target: np.dtype) -> int:
+    return MEANS if source == target else DEVIATIONS + 1
 
 
 def held_for(target: np.dtype) -> np.dtype:
@@ -81,12 +45,18 @@ def widest(most: int, itemsize: int, *multiples: int) -> int:
     return most
 
 
-def pack_across_channels(source: Layout, target: Layout, most: int) -> int:
+def pack_width(itemsize: int, *multiples: int) -> int:
+    """The elements in one access. Pairs gain too little to have kernels of their own."""
+    width = widest(min(PACK_BYTES // itemsize, _MOST_TOGETHER), itemsize, *multiples)
+    return 1 if width == 2 and itemsize < 8 else width
+
+
+def pack_across_channels(source: Layout, target: Layout) -> int:
     """How many channels of a pixel can go in one access, in both arrays."""
     size = source.dtype.itemsize
     steps = [each.strides[axis] for each in (source, target) for axis in (0, 2, 3) if each.shape[axis] > 1]
     neighbours = source.strides[1] == target.strides[1] == size
-    return widest(most, size, source.phase, target.phase, source.shape[1] * size, *steps) if neighbours else 1
+    return pack_width(size, source.phase, target.phase, source.shape[1] * size, *steps) if neighbours else 1
 
 
 @cache

@@ -5,14 +5,13 @@ from typing import Any
 
 from nbkern.dtypes import computed_as
 from nbkern.intrinsics.division import divisor
-from nbkern.memory.layout import Layout, layout
+from nbkern.memory.layout import Layout, dense_strides, layout
 from nbkern.reduce.engine.plan import plan as plan_reduction
 from nbkern.reduce.totals import averaging
 from nbkern.runtime.kernel import Launch
 from nbkern.vision.images import Windowed, check_images, flag, pair, sides
-from nbkern.vision.windows.axis import LONGEST, Axis, spanning
-from nbkern.vision.windows.plan import Windows, plan_windows
-from nbkern.vision.windows.rules import Filter
+from nbkern.vision.windows.axis import LONGEST, Axis, Filter, Windows, spanning
+from nbkern.vision.windows.plan import plan_windows
 from nbkern.vision.windows.tiling import MOST_TAPS
 
 
@@ -64,11 +63,18 @@ def _analyze_adaptive(operation: str, x: Layout, output_size: Any) -> Windows:
     return Windows(Filter.AVERAGE, *map(_adaptive, lengths, pair(operation, "output_size", output_size)))
 
 
+ROW_PLANES = 8
+
+
+def dense_at(shape: Any, like: Layout) -> Layout:
+    return layout(shape, dense_strides(shape, like.dtype), like.dtype, like.phase)
+
+
 def _plan_average(windows: Windows, source: Layout, target: Layout, processors: int) -> Launch:
     """The average of whole planes is a reduction. Short planes that packs do not fit are windows along one row."""
     if any(axis.outputs > 1 or axis.margin or not axis.extent >= axis.length or axis.low < 0 for axis in windows[1:]):
         return plan_windows(windows, source, target, processors)
-    area, size = source.shape[2] * source.shape[3], source.dtype.itemsize
+    area = source.shape[2] * source.shape[3]
     if (
         area % 4
         and area <= MOST_TAPS
@@ -76,8 +82,10 @@ def _plan_average(windows: Windows, source: Layout, target: Layout, processors: 
         and source.follows(range(4))
         and target.follows(range(4))
     ):
-        rows = [layout((1, 1, 1, each.size), (0, 0, 0, size), each.dtype, each.phase) for each in (source, target)]
-        flat = Windows(Filter.AVERAGE, _adaptive(1, 1), _adaptive(source.size, target.size))
+        planes = ROW_PLANES if target.size % ROW_PLANES == 0 else target.size
+        height = target.size // planes
+        rows = [dense_at((1, 1, height, each.size // height), each) for each in (source, target)]
+        flat = Windows(Filter.AVERAGE, _adaptive(height, height), _adaptive(planes * area, planes))
         return plan_windows(flat, rows[0], rows[1], processors)
     launch = plan_reduction(averaging(computed_as(source.dtype)), (2, 3), processors, source, target)
     return lambda x, result: launch(x, result, area)

@@ -21,8 +21,9 @@ from nbkern.reduce.arguments import held_as
 from nbkern.vision.images import batched, flag, new_images, pair, sides
 from nbkern.vision.normalize import per_channel
 from nbkern.vision.resampling import MODES, Resampling, check_mode
+from nbkern.vision.windows.axis import Windows
 from nbkern.vision.windows.listed import run_listed
-from nbkern.vision.windows.plan import Windows, plan_windows
+from nbkern.vision.windows.plan import plan_windows
 from nbkern.vision.windows.tiling import has_rows
 
 _CHANNELS = 1, 3, 4

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkern.vision.windows.axis import Axis, spanning
-from nbkern.vision.windows.rules import Filter
+from nbkern.vision.windows.axis import Axis, Filter, spanning
 
 MODES = {
     "nearest": Filter.GREATEST,

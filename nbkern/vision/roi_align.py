@@ -14,23 +14,25 @@ from nbkern.elementwise.cast import converted
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
+from nbkern.intrinsics.packs import LINE_BYTES
 from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout, is_channels_last
 from nbkern.memory.transfer import upload
 from nbkern.memory.walk.nest import MOST_ELEMENTS
 from nbkern.runtime.kernel import Launch
 from nbkern.vision import roi_kernel
+from nbkern.vision.addresses import Strides
 from nbkern.vision.images import batched, check_images, flag, new_images, pair, sides
 from nbkern.vision.pixels import pack_across_channels
 from nbkern.vision.roi_kernel import Regions, Variant, kernel
-from nbkern.vision.windows.direct import Strides
 
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
-MOST_TURNS = 2
+MOST_BAND = 8
+PAD = True
 BUSY_THREADS = 1024
+WAVES = 4
 _MOST_SAMPLES = 1024
 _LONGEST = 1 << 24
 """float32 tells no more pixels apart."""
@@ -51,23 +53,24 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     (images, channels, height, width), (count, _, rows, columns) = source.shape, target.shape
     together, lanes, team = 1, 1, 1
     if is_channels_last(source):
-        together = pack_across_channels(source, target, PACK_BYTES // source.dtype.itemsize)
+        together = pack_across_channels(source, target)
         lanes = min(channels // together, LINE_BYTES // (together * source.dtype.itemsize), WARP)
     step = lanes * together
     plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
     packs = _power_within(min(MOST_CHANNELS // together, channels // step, plenty))
     if step == 1:
         lanes = team = min(TEAM, packs)
-    turns = _power_within(min(MOST_TURNS, plenty / packs))
-    threads, slices = count * rows * columns * lanes, -(-channels // (turns * packs * step))
+    bands = -(-rows // max(min(MOST_BAND, int(plenty / packs / WAVES)), 1))
+    padded = columns + -columns % min(WARP // team, _power_within(2 * columns - 1)) if team > 1 and PAD else columns
+    threads, slices = count * bands * padded * lanes, -(-channels // (packs * step))
     block = min(roi_kernel.THREADS, threads + -threads % WARP)
     regions = Regions(
-        threads, divisor(-(-threads // block)), divisor(lanes), divisor(columns), divisor(rows), channels, packs * step,
-        turns, step * source.strides[1], step * target.strides[1], images, height, width, boxes.strides[0],
-        boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
+        threads, divisor(-(-threads // block)), divisor(lanes), divisor(padded), divisor(bands), -(-rows // bands),
+        rows, columns, channels, packs * step, step * source.strides[1], step * target.strides[1], images, height,
+        width, boxes.strides[0], boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
         -math.inf if options.aligned else 1, options.samples,
     )  # fmt: skip
-    variant = Variant(source.dtype, not options.samples, packs, together, team)
+    variant = Variant(source.dtype, packs, together, team)
     fixed = regions, Strides(*source.strides), Strides(*target.strides)
     return kernel(variant).configure(slices * regions.blocks[0], block, *fixed)
 

@@ -1,4 +1,4 @@
-"""A thread makes one bin of one box for many channels, so that it locates each sample once for all of them."""
+"""A thread goes down a column of a box's bins with many channels, so that it locates each sample once for them all."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -7,27 +7,28 @@ import numpy as np
 from numba import cuda
 
 from nbkern.dtypes import INT32, computed_as
+from nbkern.intrinsics.barriers import take_turn
 from nbkern.intrinsics.bits import from_bits, i32
 from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import added, fmax, fmin, library, times
+from nbkern.intrinsics.numbers import add_scaled, added, fmax, fmin, library, quick_inverse, times
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.records import Divisor, Int32, Int64, record_type
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.shuffle import nested, shuffle_xor
-from nbkern.intrinsics.unroll import flatten, pairwise, recut, repeat
+from nbkern.intrinsics.unroll import flatten, recut, repeat
 from nbkern.linalg.strips import decoding
 from nbkern.runtime.kernel import Kernel
-from nbkern.vision.pixels import encoding, far, progression, split
-from nbkern.vision.windows.direct import Strides
+from nbkern.vision.addresses import Strides, far, progression, split
+from nbkern.vision.pixels import encoding
 
 THREADS = 128
-REGISTERS = 64
+REGISTERS = 72
+_FEW_SAMPLES = 8
 
 
 class Variant(NamedTuple):
     dtype: np.dtype
-    adaptive: bool
     packs: int
     together: int
     """A thread has so many packs of so many channels."""
@@ -39,22 +40,25 @@ class Regions(NamedTuple):
     """Blocks go through all the boxes for one slice of the channels, which stays in the cache, and then the next."""
 
     size: Int32
-    """Of threads, for a slice."""
+    """The threads for a slice."""
     blocks: Divisor
     lanes: Divisor
     """The threads of a bin."""
-    columns: Divisor
-    rows: Divisor
+    padded_columns: Divisor
+    """With teams, a warp has whole rows of bins, because each further row of pixels costs a load another cycle."""
+    bands: Divisor
+    band: Int32
+    """The rows of bins that a thread takes."""
+    rows: Int32
+    columns: Int32
     channels: Int32
     slice: Int32
-    turns: Int32
-    """The slices that a thread takes, one after another."""
-    pack_stride: Int64
-    """From one of a thread's packs to the next."""
+    source_pack: Int64
     target_pack: Int64
+    """From one of a thread's packs to the next."""
     images: Int32
-    height: Int32
-    width: Int32
+    height: float
+    width: float
     box_stride: Int64
     coordinate_stride: Int64
     indexed: Int32
@@ -62,64 +66,57 @@ class Regions(NamedTuple):
     scale: float
     offset: float
     least_size: float
-    samples: Int32
+    samples: float
+    """0 is as many as a bin has pixels."""
 
 
-def _sampling(held: np.dtype, adaptive: bool) -> tuple[Function, Function]:
-    """Along one axis: a bin's samples and the number of its taps, and then one tap's pixel and weight."""
-    convert, lesser, greater, whole = as_plain(held), fmin(held), fmax(held), as_plain(INT32)
-    floor, ceil, (zero, half, one) = library("floor", held), library("ceil", held), map(held.type, (0, 0.5, 1))
+def _sampling(held: np.dtype) -> tuple[Function, Function, Function]:
+    """Along one axis. `divide` cuts a box into bins, `locate` gives one's start and the samples that may count."""
+    convert, whole, lesser, greater, inverse = (
+        as_plain(held),
+        as_plain(INT32),
+        fmin(held),
+        fmax(held),
+        quick_inverse(held),
+    )
+    floor, ceil, (zero, half, one, few) = (
+        library("floor", held),
+        library("ceil", held),
+        map(held.type, (0, 0.5, 1, _FEW_SAMPLES)),
+    )
 
     @device
-    def position(bin: Any, sample: Any) -> Any:
-        """The quotient is rounded as torchvision's is, since a sample just outside the image counts for nothing."""
-        start, size, samples, inverse = bin[:4]
-        product = (sample + half) * size
-        rough = product * inverse
-        return start + (rough + (product - rough * samples) * inverse)
-
-    clamped = device(lambda at, length: lesser(greater(at, zero), length - one))
-    pixel_under = device(lambda bin, sample, length: floor(clamped(position(bin, sample), length)))
-
-    @device
-    def locate(low: Any, high: Any, index: Any, bins: Any, length: Any, r: Any) -> Any:
+    def divide(low: Any, high: Any, count: Any, length: Any, r: Any) -> Any:
         start = low * r.scale - r.offset
-        size = greater(high * r.scale - r.offset - start, r.least_size) / convert(i32(bins))
-        samples = ceil(size) if adaptive else convert(r.samples)
-        bin = start + convert(index) * size, size, samples, one / greater(samples, one)
-        if not adaptive:
-            return (*bin, zero), i32(2 * r.samples)
-        first = pixel_under(bin, zero, length)
-        end = lesser(pixel_under(bin, samples - one, length) + one, length - one) + one
-        return (*bin, first), i32(whole(end - first)) if samples > zero else i32(0)
+        size = greater(high * r.scale - r.offset - start, r.least_size) / convert(count)
+        samples = r.samples if r.samples != zero else greater(ceil(size), zero)
+        return start, size, samples, inverse(greater(samples, one)), length
 
     @device
-    def share(at: Any, pixel: Any, length: Any) -> Any:
-        counts = (at >= -one) & (at <= length)
-        return greater(one - abs(clamped(at, length) - pixel), zero) if counts else zero
+    def locate(bins: Any, index: Any, r: Any) -> Any:
+        """However large the box, there are at most two for each pixel of the image, and a few more."""
+        origin, size, samples, _, length = bins
+        start, first, count = origin + convert(index) * size, zero, samples
+        if r.samples == zero and samples > few:
+            density = samples * inverse(size)
+            first = greater(floor((-one - start) * density) - one, zero)
+            count = lesser(ceil((length - start) * density) + one, samples) - first
+            count = lesser(greater(count, zero), length + length + few)
+        return start, first + half, i32(whole(count))
 
     @device
-    def fixed_tap(bin: Any, tap: Any, length: Any) -> Any:
-        """Each sample has two."""
-        at = position(bin, convert(i32(tap >> 1)))
-        pixel = floor(clamped(at, length)) + (one if tap & 1 else zero)
-        return i32(whole(pixel)), share(at, pixel, length)
+    def sample(bins: Any, bin: Any, index: Any) -> Any:
+        """Its first pixel, and the weights of that and the next."""
+        _, size, samples, share, length = bins
+        # The quotient is rounded as torchvision's is, since a sample just outside the image counts for nothing.
+        product = (bin[1] + convert(i32(index))) * size
+        rough = product * share
+        at = bin[0] + (rough + (product - rough * samples) * share)
+        inside = lesser(greater(at, zero), length - one)
+        pixel, counts = floor(inside), one if (at >= -one) & (at <= length) else zero
+        return i32(whole(pixel)), counts - counts * (inside - pixel), counts * (inside - pixel)
 
-    @device
-    def share_of(step: Any, nearest: Any, bin: Any, pixel: Any, length: Any) -> Any:
-        sample = nearest + step
-        return share(position(bin, sample), pixel, length) if (sample >= zero) & (sample < bin[2]) else zero
-
-    shares, steps, total = repeat(share_of), tuple(map(held.type, range(-2, 3))), pairwise(device(lambda a, b: a + b))
-
-    @device
-    def adaptive_tap(bin: Any, tap: Any, length: Any) -> Any:
-        """Each pixel is one, however large the box. Samples are over half a pixel apart, so at most five reach it."""
-        pixel = bin[4] + convert(tap)
-        nearest = clamped(floor((pixel - bin[0]) * (bin[2] / bin[1])), bin[2])
-        return i32(whole(pixel)), total(shares(steps, nearest, bin, pixel, length))
-
-    return locate, adaptive_tap if adaptive else fixed_tap
+    return divide, locate, sample
 
 
 def _scatterer(count: int, team: int) -> Function:
@@ -137,67 +134,86 @@ def _scatterer(count: int, team: int) -> Function:
     return scatter
 
 
+def _column_adder(variant: Variant, sample: Function) -> Function:
+    dtype, packs, together, _ = variant
+    held, paired = computed_as(dtype), dtype.itemsize == 2 and together > 1
+    read, decode = repeat(load(dtype.itemsize << paired, together >> paired)), decoding(dtype, held, paired)
+    places, zero = progression(packs), held.type(0)
+
+    @device
+    def add_column(values: Any, bins: Any, bin: Any, address: Any, x_weight: Any, row_stride: Any, r: Any) -> Any:
+        """Neighbouring samples share rows, and each row is read once."""
+        (upcoming, above, below), taken, carried = sample(bins, bin, 0), i32(0), zero
+        row = upcoming
+        while taken < bin[2] or carried != zero:
+            row = i32(row + 1) if carried != zero else upcoming
+            weight, carried = carried, zero
+            while taken < bin[2] and upcoming == row:
+                weight, carried, taken = weight + above, carried + below, i32(taken + 1)
+                if taken < bin[2]:
+                    upcoming, above, below = sample(bins, bin, taken)
+            if weight != zero:
+                bits = flatten(read(places(address + far(row, row_stride), r.source_pack)))
+                values = add_scaled(values, decode(bits), x_weight * weight)
+        return values
+
+    return add_column
+
+
 @cache
 def kernel(variant: Variant) -> Kernel:
-    dtype, adaptive, packs, together, team = variant
-    held, size, count, kept = computed_as(dtype), dtype.itemsize, packs * together, packs // team
-    (locate, tap), scatter, convert = _sampling(held, adaptive), _scatterer(count, team), as_plain(held)
-    zero, nan, whole = held.type(0), held.type(np.nan), truncate(INT32, held)
-    nothing, each_kept = (zero,) * count, tuple(range(kept))
-    get, number, paired = load(held.itemsize, 1), from_bits(held), size == 2 and together > 1
-    read, decode = load(size << paired, together >> paired), decoding(dtype, held, paired)
+    dtype, packs, together, team = variant
+    held, kept = computed_as(dtype), packs // team
+    (divide, locate, sample), scatter = _sampling(held), _scatterer(packs * together, team)
+    add_column, zero, nan, whole = (
+        _column_adder(variant, sample),
+        held.type(0),
+        held.type(np.nan),
+        truncate(INT32, held),
+    )
+    get, number, nothing = load(held.itemsize, 1), from_bits(held), (zero,) * (packs * together)
     coordinates = repeat(device(lambda i, address, stride: number(get(address + i * stride)[0])))
-    each_read, places = repeat(read), progression(packs)
-    read_all = device(lambda address, stride: flatten(each_read(places(address, stride))))
-    add_products = repeat(device(lambda so_far, value, weight: so_far + value * weight), 2)
-    put, in_packs, encode = store(size, together), recut(together), encoding(dtype, kept * together)
-    put_all = repeat(device(lambda i, pack, address, stride: put(address + i * stride, pack)), 2)
+    put_all, places = repeat(store(dtype.itemsize, together), 2), progression(kept)
+    in_packs, encode = recut(together), encoding(dtype, kept * together)
 
     @cuda.jit
     def align_regions(words: Any, r: Any, source: Any, target: Any) -> None:
         part, block = split(cuda.blockIdx.x, r.blocks)
         index = i32(block * cuda.blockDim.x + cuda.threadIdx.x)
         rest, lane = split(min(index, i32(r.size - 1)), r.lanes)
-        rest, x = split(rest, r.columns)
-        box, y = split(rest, r.rows)
+        rest, x = split(rest, r.padded_columns)
+        box, band = split(rest, r.bands)
         member, lane = (lane, i32(0)) if team > 1 else (i32(0), lane)
+        # The last slice overlaps the one before, so that no channel needs a check.
+        channel = i32(min(i32(part * r.slice), i32(r.channels - r.slice)) + lane * together)
 
-        at = words[1] + box * r.box_stride
+        take_turn()
+        at, present = words[1] + far(box, r.box_stride), (index < r.size) & (x < r.columns)
         image = number(get(at)[0]) if r.indexed else zero
-        left, top, right, bottom = coordinates((0, 1, 2, 3), at + r.indexed * r.coordinate_stride, r.coordinate_stride)
-        valid = (left * zero + top * zero + right * zero + bottom * zero == zero) & (image >= zero)
-        valid &= i32(whole(image)) < r.images
-        height, width = convert(r.height), convert(r.width)
-        tall, rows = locate(top, bottom, y, r.rows[0], height, r)
-        wide, columns = locate(left, right, x, r.columns[0], width, r)
-
-        origin, factor = words[0] + far(whole(image), source.image), tall[3] * wide[3] if valid else nan
-        to = (
-            words[2]
-            + far(box, target.image)
-            + far(y, target.row)
-            + far(x, target.column)
-            + far(member * kept, r.target_pack)
+        left, top, right, bottom = coordinates(
+            (0, 1, 2, 3), at + far(r.indexed, r.coordinate_stride), r.coordinate_stride
         )
-        first, end = i32(part * r.turns * r.slice), min(i32((part + 1) * r.turns * r.slice), r.channels)
-        while first < end:
-            # The last slice overlaps the one before, so that no channel needs a check.
-            channel = i32(min(first, i32(r.channels - r.slice)) + lane * together)
-            plane, values, i = origin + far(channel, source.channel), nothing, member
-            while valid and i < columns:
-                (column, x_weight), j = tap(wide, i, width), i32(0)
-                while j < rows and x_weight != zero:
-                    row, y_weight = tap(tall, j, height)
-                    if y_weight != zero:
-                        bits = read_all(plane + far(row, source.row) + far(column, source.column), r.pack_stride)
-                        values = add_products(values, decode(bits), x_weight * y_weight)
-                    j = i32(j + 1)
-                i = i32(i + team)
-            results = in_packs((encode(times(scatter(values, member), factor)),))
-            if index < r.size:
-                put_all(each_kept, results, to + far(channel, target.channel), r.target_pack)
-            first = i32(first + r.slice)
+        finite = left * zero + top * zero + right * zero + bottom * zero == zero
+        valid = finite & (image >= zero) & (i32(whole(image)) < r.images)
+        down, across = divide(top, bottom, r.rows, r.height, r), divide(left, right, r.columns, r.width, r)
+        wide, factor = locate(across, x, r), down[3] * across[3] if valid else nan
+        taps = i32(2 * wide[2] if valid & present else 0)
 
-    return Kernel(
-        align_regions, 3, [record_type(each, held) for each in (Regions, Strides, Strides)], THREADS, REGISTERS
-    )
+        plane, y = words[0] + far(whole(image), source.image) + far(channel, source.channel), i32(band * r.band)
+        to = words[2] + far(box, target.image) + far(channel, target.channel) + far(x, target.column)
+        to, end = to + far(member * kept, r.target_pack), i32(y + r.band)
+        while y < end:
+            tall, values, tap = locate(down, y, r), nothing, member
+            while tap < taps and y < r.rows:
+                column, this, following = sample(across, wide, tap >> 1)
+                weight, address = following if tap & 1 else this, plane + far(column + (tap & 1), source.column)
+                if weight != zero:
+                    values = add_column(values, down, tall, address, weight, source.row, r)
+                tap = i32(tap + team)
+            results = in_packs((encode(times(scatter(values, member), factor)),))
+            if present and y < r.rows:
+                put_all(places(to + far(y, target.row), r.target_pack), results)
+            y = i32(y + 1)
+
+    fixed = [record_type(each, held) for each in (Regions, Strides, Strides)]
+    return Kernel(align_regions, 3, fixed, THREADS, REGISTERS)

@@ -4,6 +4,7 @@ Positions are in fixed point. In float32 they would be off by 1e-4 of a pixel ac
 """
 
 import math
+from enum import Enum
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import divide, divisor
 from nbkern.intrinsics.records import Divisor, Float32, Int32, Int64
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.vision.pixels import far
+from nbkern.vision.addresses import far
 
 LONGEST = 1 << 28
 """Of an axis, a window or a stride, so that their sums stay 32-bit."""
@@ -22,6 +23,22 @@ LONGEST = 1 << 28
 _FINE_BITS = 31
 _ROUNDING = 4
 """The most that a position is off by, in its last place."""
+
+
+class Filter(Enum):
+    LINEAR = 1
+    CUBIC = 2
+    AVERAGE = 3
+    GREATEST = 4
+    """Also nearest-neighbour resampling, whose windows are single pixels."""
+
+    @property
+    def weighted(self) -> bool:
+        return self in (Filter.LINEAR, Filter.CUBIC)
+
+    @property
+    def identity(self) -> float:
+        return -math.inf if self is Filter.GREATEST else 0.0
 
 
 class Axis(NamedTuple):
@@ -67,6 +84,12 @@ class Axis(NamedTuple):
         """The most pixels that so many neighbouring windows span."""
         rounding = 1 + (self.length >> 21) if self.ratio else 0
         return min(self.length, math.ceil((outputs - 1) * self.scale + 1e-6) + self.extent + rounding)
+
+
+class Windows(NamedTuple):
+    kind: Filter
+    down: Axis
+    across: Axis
 
 
 def spanning(

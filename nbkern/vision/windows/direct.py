@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
+from nbkern.intrinsics.barriers import take_turn
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
@@ -19,16 +20,19 @@ from nbkern.memory.layout import Layout, Shape, is_channels_last
 from nbkern.memory.walk.nest import Nest
 from nbkern.runtime.kernel import Kernel, Launch
 from nbkern.vision import pixels
-from nbkern.vision.pixels import SOURCE, TARGET, far, only_if, split
-from nbkern.vision.windows.axis import Axis
-from nbkern.vision.windows.rules import Filter, rule
+from nbkern.vision.addresses import Strides, far, only_if, split
+from nbkern.vision.pixels import SOURCE, TARGET
+from nbkern.vision.windows.axis import Axis, Filter, Windows
+from nbkern.vision.windows.rules import rule
 
 THREADS = 256
 REGISTERS = 40
 LANES = 8
 """Their packs fill a line of the cache. A thread's second pack is in the next line."""
-MOST_LOADS = 9
-SECOND_PACK_TAPS = 4
+MOST_SIDE = 5
+"""Of a window that is unrolled."""
+CHUNK = 2, 4
+SECOND_PACK_TAPS = 16
 """Up to so many, locating a window takes as long as combining it."""
 BUSY_THREADS = 1024
 LEAST_SHARE, MOST_SHARE = 16, 1024
@@ -50,13 +54,6 @@ class Variant(NamedTuple):
     teamed: bool
 
 
-class Strides(NamedTuple):
-    image: Int64
-    channel: Int64
-    row: Int64
-    column: Int64
-
-
 class Grid(NamedTuple):
     size: Int32
     """Of teams, whose three inner lengths follow."""
@@ -75,17 +72,16 @@ class Grid(NamedTuple):
     members_down: Int32
 
 
-def plan_direct(
-    kind: Filter, down: Axis, across: Axis, source: Layout, target: Layout, processors: int
-) -> list[Launch]:
+def plan_direct(windows: Windows, source: Layout, target: Layout, processors: int) -> list[Launch]:
+    kind, down, across = windows
     (images, channels, _, _), size, taps = source.shape, source.dtype.itemsize, down.taps * across.taps
     inner = is_channels_last(source)
     together = 1
     starts: Shape = (0,)
     if inner and source.dtype == target.dtype:
-        together = pixels.pack_across_channels(source, target, min(PACK_BYTES // size, 8))
+        together = pixels.pack_across_channels(source, target)
         starts = tuple(range(0, max(together, min(4, PACK_BYTES // size)), together))
-        if len(starts) == 1 and taps <= SECOND_PACK_TAPS and channels % (2 * LANES * together) == 0:
+        if len(starts) == 1 and kind.weighted and taps <= SECOND_PACK_TAPS and channels % (2 * LANES * together) == 0:
             starts = 0, LANES * together
     packs = -(-channels // (len(starts) * together))
     lengths = (packs, across.outputs, down.outputs) if inner else (across.outputs, down.outputs, packs)
@@ -95,11 +91,11 @@ def plan_direct(
     while team < most and taps > team * (2 * LEAST_SHARE if team < idle or not inner else MOST_SHARE):
         team *= 2
     members_across = min(team, 1 << (min(across.taps, max(WARP, team // down.taps)) - 1).bit_length())
-    shares = -(-down.taps // (team // members_across)), -(-across.taps // members_across)
-    side = max(shares)
-    loads = MOST_LOADS if len(starts) == 1 else 4
-    rows, columns = (side, side) if side * side <= loads else (2, loads // 2)
-    variant = Variant(kind, source.dtype, target.dtype, inner, starts, together, rows, columns, side > rows, team > 1)
+    side = max(down.taps, across.taps)
+    rows, columns = (side, side) if side <= MOST_SIDE and team == 1 and (together > 1 or side < 3) else CHUNK
+    variant = Variant(
+        kind, source.dtype, target.dtype, inner, starts, together, rows, columns, rows != columns, team > 1
+    )
 
     launches = []
     for piece in Nest((*lengths, images), tuple(map(tuple, np.eye(4, dtype=int).tolist())), (0,) * 4).pieces():
@@ -140,7 +136,7 @@ def _team_merger(merge: Function, held: np.dtype, count: int) -> Function:
 def _kernel(variant: Variant) -> Kernel:
     kind, dtype, result, inner, starts, together, rows, columns, looped, teamed = variant
     held, count, weighted = pixels.held_for(result), len(starts) * together, kind.weighted
-    locate, weight, gather, merge, divided = rule(kind, held, result.itemsize > 2)
+    locate, weight, gather, merge, divided = rule(kind, result)
     (read, decode), write = (
         pixels.reader(dtype, held, starts, together, kind.identity),
         pixels.writer(result, starts, together),
@@ -188,6 +184,7 @@ def _kernel(variant: Variant) -> Kernel:
         j, first_i = split(member, grid.members_across) if teamed else (i32(0), i32(0))
         j_step, i_step = (grid.members_down, i32(grid.members_across[0])) if teamed else (i32(1), i32(1))
         values, weights, steps = nothing, zero, (row_step * j_step, column_step * i_step)
+        take_turn()
         while True:
             y_weights, i = weights_of(each_row, j, j_step, down, tall), first_i
             while True:
@@ -217,4 +214,4 @@ def _kernel(variant: Variant) -> Kernel:
 
     fixed = [record_type(each, held) for each in (Axis, Axis, Strides, Strides, Grid)]
     shared = teamed * (count + 1) * THREADS * held.itemsize
-    return Kernel(direct_windows, 2 + 2 * (dtype != result), fixed, THREADS, REGISTERS, shared=shared)
+    return Kernel(direct_windows, pixels.word_count(dtype, result), fixed, THREADS, REGISTERS, shared=shared)

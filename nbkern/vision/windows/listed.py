@@ -11,18 +11,20 @@ from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout
 from nbkern.memory.transfer import upload_constant
 from nbkern.vision.pixels import held_for
-from nbkern.vision.windows.plan import Windows, plan_windows
-from nbkern.vision.windows.tile_kernel import THREADS, Tiling, Variant, kernel
-from nbkern.vision.windows.tiling import tiles
+from nbkern.vision.windows.axis import Windows
+from nbkern.vision.windows.plan import plan_windows
+from nbkern.vision.windows.tile import THREADS, Tiling, Variant
+from nbkern.vision.windows.tile_kernel import kernel
+from nbkern.vision.windows.tiling import general_variant, tiles
 
 _SOURCE_START, _TARGET_START, _FIRST_BLOCK = -3, -2, -1
-_DEPTH = _SHEETS = 4
+_SHEETS = 4
 
 
 @lru_cache(maxsize=4096)
 def _row(windows: Windows, source: Layout, target: Layout, share: float, variant: Variant) -> tuple[bytes, int] | None:
     """An image's part of the table, and its number of blocks."""
-    tiled = tiles(*windows, source, target, share, variant)
+    tiled = tiles(windows, source, target, share, variant)
     return tiled and (packer(record_type(Tiling, held_for(target.dtype))).pack(*leaves(tiled.tiling)), tiled.blocks)
 
 
@@ -35,10 +37,7 @@ def run_listed(
 ) -> None:
     """Each source is the address and the layout of a batch of one, and makes one image of `result`."""
     target, processors, first = result[:1].layout, call.stream.device.multiprocessors, sources[0][1]
-    held = held_for(result.dtype)
-    variant = Variant(
-        windows_of(first).kind, first.dtype, result.dtype, 16 // held.itemsize, 1, _DEPTH, True, 0, 1, _SHEETS
-    )
+    variant = general_variant(windows_of(first), first, target, _SHEETS)
     share, rows, places = processors / (1 << len(sources).bit_length() - 1), [], []
     for i, (address, source) in enumerate(sources):
         windows, to = windows_of(source), result.address + i * result.strides[0]

@@ -1,34 +1,18 @@
 """How the pixels of a window are combined."""
 
-from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nbkern.dtypes import FLOAT32, INT64
+from nbkern.dtypes import INT64
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import fmax, maximum, quick_inverse, times
+from nbkern.intrinsics.numbers import add_scaled, fmax, maximum, quick_inverse, times
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import folded, pairwise, repeat
-from nbkern.vision.windows.axis import bounds, inside
-
-
-class Filter(Enum):
-    LINEAR = 1
-    CUBIC = 2
-    AVERAGE = 3
-    GREATEST = 4
-    """Also nearest-neighbour resampling, whose windows are single pixels."""
-
-    @property
-    def weighted(self) -> bool:
-        return self in (Filter.LINEAR, Filter.CUBIC)
-
-    @property
-    def identity(self) -> float:
-        return -np.inf if self is Filter.GREATEST else 0.0
+from nbkern.vision.pixels import held_for
+from nbkern.vision.windows.axis import Filter, bounds, inside
 
 
 class Rule(NamedTuple):
@@ -73,8 +57,8 @@ def _cubic(held: np.dtype) -> Function:
 
 
 @cache
-def rule(kind: Filter, held: np.dtype, exact: bool) -> Rule:
-    """With `exact`, averages are true quotients, so that ones give 1."""
+def rule(kind: Filter, result: np.dtype) -> Rule:
+    held = held_for(result)
     convert, widen, inverse = as_plain(held), as_plain(INT64), quick_inverse(held)
     zero, one, weighted, greatest = held.type(0), held.type(1), kind.weighted, kind is Filter.GREATEST
     shape = (_cubic if kind is Filter.CUBIC else _linear)(held)
@@ -95,8 +79,7 @@ def rule(kind: Filter, held: np.dtype, exact: bool) -> Rule:
 
     merge = repeat(maximum(held) if greatest else device(lambda a, b: a + b), 2)
     merge_all, paired = pairwise(merge), repeat(device(lambda pack, weight: (pack, weight)), 2)
-    add_products = repeat(device(lambda so_far, value, weight: so_far + value * weight), 2)
-    add_all = folded(device(lambda so_far, pair: add_products(so_far, pair[0], pair[1])))
+    add_all = folded(device(lambda so_far, pair: add_scaled(so_far, pair[0], pair[1])))
     gather = device(
         (lambda so_far, packs, weights: add_all(so_far, paired(packs, weights)))
         if weighted
@@ -104,7 +87,7 @@ def rule(kind: Filter, held: np.dtype, exact: bool) -> Rule:
     )
     if greatest:
         divided = device(lambda pack, by: pack)
-    elif kind is Filter.AVERAGE and (exact or held != FLOAT32):
+    elif kind is Filter.AVERAGE and result == held:  # a true quotient, so that ones give 1
         divided = repeat(device(lambda value, by: value / by))
     else:
         divided = device(lambda pack, by: times(pack, inverse(by)))

@@ -5,26 +5,29 @@ from typing import NamedTuple
 
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
 from nbkern.memory.layout import Layout, is_channels_last
 from nbkern.vision import pixels
-from nbkern.vision.windows import tile_kernel
-from nbkern.vision.windows.axis import Axis
-from nbkern.vision.windows.rules import Filter
-from nbkern.vision.windows.tile_kernel import ENTRY_BYTES, Pass, Tiling, Variant
+from nbkern.vision.windows import tile
+from nbkern.vision.windows.axis import Axis, Windows
+from nbkern.vision.windows.tile import ENTRY_BYTES, Pass, Planes, Tiling, Variant
 
 MOST_INTERLEAVED = 16
 """Elements from pixel to pixel. With more, a tile has too few pixels."""
 MOST_TAPS = 256
 """A thread takes them one after another."""
-LEAST_ROWS = 8
-LEAST_COLUMNS = 8
-LEAST_BETWEEN = 1024
-BLOCKS_PER_PROCESSOR = 4
-MOST_SHEETS = 8
-MOST_DEPTH = 4
-MOST_BREADTH = 4
-MOST_ABREAST = 2
+UNROLLED_TAPS = 1, 2, 3, 4, 5, 6, 8
+LEAST_ROWS = LEAST_COLUMNS = 8
+LEAST_VALUES = 512
+MOST_INPUT_BYTES = 32 << 10
+"""Of a tile. Those that have been prefetched must all stay in the L2 cache."""
+SPECIALIZED_ELEMENTS = 1 << 16
+"""With fewer, the launch takes longer than the work, and one kernel serves all shapes."""
+BUSY_BLOCKS = 8
+"""They fill a multiprocessor."""
+WAVES = 3
+MOST_TURNS = 4
+ODD_WIDTH = 4
 _REACH = 1 << 31
 
 
@@ -33,18 +36,6 @@ class Tiles(NamedTuple):
     tiling: Tiling
     blocks: int
     threads: int
-
-
-def _evenly(total: int, most: int, multiple: int = 1) -> int:
-    """The length of the fewest parts of at most `most`, if possible a multiple."""
-    length = -(-total // -(-total // most))
-    rounded = length + -length % multiple
-    return rounded if rounded <= most and length < total else length
-
-
-def _pass(lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
-    groups = -(-rows // -(-rows // max(tile_kernel.THREADS // lanes, 1)))
-    return Pass(lanes * groups, divisor(lanes), groups, step, table + entries * ENTRY_BYTES, entries * held_size)
 
 
 def _pixel(source: Layout) -> tuple[int, int]:
@@ -60,105 +51,138 @@ def has_rows(source: Layout) -> bool:
     return channels <= step <= MOST_INTERLEAVED
 
 
-def tiles(
-    kind: Filter, down: Axis, across: Axis, source: Layout, target: Layout, share: float, like: Variant | None = None
-) -> Tiles | None:
-    """None if the arrays or the windows do not suit. `share` is how many multiprocessors the arrays have to fill."""
-    (images, _, height, length), size = source.shape, source.dtype.itemsize
-    source_image, source_plane, source_row, _ = source.strides
-    target_image, target_plane, target_row, target_column = target.strides
-    channels, pixel_step = _pixel(source)
-    planes, normalizes = source.shape[1] // channels, source.dtype != target.dtype
-    if not has_rows(source) or max(down.taps, across.taps) > MOST_TAPS:
-        return None
-    channel_step, target_channel = source_plane // size if channels > 1 else 0, target_plane
-    if planes == 1 and not normalizes:
-        images, planes, source_plane, target_plane = 1, images, source_image, target_image
-    elif not normalizes and (source_image, target_image) == (planes * source_plane, planes * target_plane):
-        images, planes = 1, images * planes
-    source_row, target_row = source_row * (height > 1), target_row * (down.outputs > 1)
-    channel_start, row_length = (channels - 1) * (channel_step < 0), (length - 1) * pixel_step + channels
-    reaches = (height + MOST_DEPTH * down.dilation[0]) * abs(source_row), row_length * size, abs(target_column)
-    if max(*reaches, 2 * down.outputs * abs(target_row)) >= _REACH:
-        return None
-
-    held_size = pixels.held_for(target.dtype).itemsize
-    starts = source.phase - channel_start * size, source_image * (images > 1), source_plane * (planes > 1), source_row
-    together = pixels.widest(min(PACK_BYTES // size, 8), size, *starts, row_length * size)
-    width, depth = max(together, PACK_BYTES // held_size), min(down.taps, MOST_DEPTH)
-    channels_inner, breadth = (
-        channels > 1 and abs(target_channel) < abs(target_column),
-        across.taps * (across.taps <= MOST_BREADTH),
+def _planes(source: Layout, target: Layout) -> Planes:
+    """Unless it matters which channel a plane is, as many as can be are in one image."""
+    (images, planes, height, width), (channels, pixel_step) = source.shape, _pixel(source)
+    (source_image, source_plane, source_row, _), (target_image, target_plane, target_row, column) = (
+        source.strides,
+        target.strides,
     )
-    abreast, target_size = 1, target.dtype.itemsize
-    if breadth and across.scale <= 1 and target_column == target_size < 4:
-        abreast = pixels.widest(
-            MOST_ABREAST, target_size, target.phase, across.outputs * target_size, *target.strides[:3]
-        )
-    if like:
-        together, width, depth, breadth, abreast = like.together, like.width, like.depth, like.breadth, like.abreast
-    row_taps = down.taps + -down.taps % depth
+    planes, backward = planes // channels, channels > 1 and source_plane < 0
+    if source.dtype == target.dtype and planes == 1:
+        images, planes, source_plane, target_plane = 1, images, source_image, target_image
+    elif source.dtype == target.dtype and (source_image, target_image) == (
+        planes * source_plane,
+        planes * target_plane,
+    ):
+        images, planes = 1, images * planes
+    return Planes(
+        images, planes, channels, (width - 1) * pixel_step + channels, pixel_step, -1 if backward else 1,
+        (channels - 1) * backward, source_image * (images > 1), source_plane * (planes > 1), source_row * (height > 1),
+        target_image, target_plane, target_row if target.shape[2] > 1 else target_plane, column, target.strides[1],
+    )  # fmt: skip
+
+
+def general_variant(windows: Windows, source: Layout, target: Layout, sheets: int) -> Variant:
+    """For any alignment and any number of taps."""
+    width = PACK_BYTES // pixels.held_for(target.dtype).itemsize
+    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets)
+
+
+def _variant(windows: Windows, source: Layout, target: Layout, p: Planes) -> Variant:
+    general, size = general_variant(windows, source, target, 1), source.dtype.itemsize
+    if max(source.size, target.size) < SPECIALIZED_ELEMENTS:
+        return general
+    start = source.phase - p.channel_start * size
+    together = pixels.pack_width(size, start, p.source_image, p.source_plane, p.source_row, p.row_length * size)
+    breadth = next((each for each in UNROLLED_TAPS if each >= max(windows.down.taps, windows.across.taps)), 0)
+    depth, sheets = breadth or (general.depth if windows.down.taps > 1 else 1), 8 if 0 < breadth < 3 else 4
+    width = max(together, general.width, ODD_WIDTH * (together == 1 and size < 4))
+    return general._replace(width=width, together=together, depth=depth, breadth=breadth, sheets=sheets)
+
+
+def _evenly(total: int, most: int, multiple: int = 1) -> int:
+    """The length of the fewest parts of at most `most`, if possible a multiple."""
+    length = -(-total // -(-total // most))
+    rounded = length + -length % multiple
+    return rounded if rounded <= most and length < total else length
+
+
+def _pitch(across: Axis, p: Planes, variant: Variant, columns: int) -> int:
+    """The elements of a row that so many columns need."""
+    elements = min(across.span(columns) * p.pixel_step + variant.together - 1, p.row_length)
+    return elements + -elements % variant.width
+
+
+def _row_taps(down: Axis, variant: Variant) -> int:
+    return down.taps + -down.taps % variant.depth
+
+
+def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[int, int]:
+    """The columns of a tile, and the most rows. Either is 0 if a window does not fit."""
+    (kind, down, across), held_size = windows, pixels.held_for(variant.target).itemsize
     most_rows, most_columns = (
-        tile_kernel.TABLE_BYTES // (ENTRY_BYTES + kind.weighted * taps * held_size) for taps in (row_taps, across.taps)
+        tile.TABLE_BYTES // (ENTRY_BYTES + kind.weighted * taps * held_size)
+        for taps in (_row_taps(down, variant), variant.breadth or across.taps)
     )
 
     def pitch(columns: int) -> int:
-        elements = min(across.span(columns) * pixel_step + together - 1, row_length)
-        return elements + -elements % width
+        return _pitch(across, p, variant, columns)
 
     # Rows run on from plane to plane where the result's do.
-    flat_row = target_plane if down.outputs == 1 else target_row
-    stacked = not normalizes and target_plane == down.outputs * flat_row
-    most_planes = min(planes, _REACH // 4 // max(abs(source_plane), abs(target_plane), 1)) if stacked else 1
-    all_rows = down.outputs * max(most_planes, 1)
-    capacity = tile_kernel.BETWEEN_BYTES // held_size
-    everything = images * planes * down.outputs * pitch(across.outputs)
-    room = min(capacity, max(int(everything / (share * BLOCKS_PER_PROCESSOR)), LEAST_BETWEEN))
-    widest = max(room // min(LEAST_ROWS, all_rows), min(pitch(LEAST_COLUMNS), capacity // (like.sheets if like else 1)))
+    stacks = variant.source == variant.target and p.target_plane == down.outputs * p.target_row
+    all_rows = down.outputs * (min(p.planes, _REACH // 4 // max(abs(p.source_plane), 1) + 1) if stacks else 1)
+    sheet = tile.BETWEEN_BYTES // held_size // variant.sheets
+    everything = p.images * p.planes * down.outputs * pitch(across.outputs)
+    read = variant.source.itemsize * max(min(down.scale, down.taps), 1)
+    room = max(int(min(everything / (share * BUSY_BLOCKS), MOST_INPUT_BYTES / read)), LEAST_VALUES)
+    room = min(room, sheet * variant.sheets)
+    widest = min(max(room // min(LEAST_ROWS, all_rows), pitch(LEAST_COLUMNS)), sheet)
     columns = bisect.bisect(range(1, min(across.outputs, most_columns) + 1), widest, key=pitch)
-    if not columns or not most_rows:
-        return None
-    abreast = min(abreast, 1 << columns.bit_length() - 1)
-    columns = _evenly(across.outputs // abreast, columns // abreast, WARP) * abreast
-    rows = max(1, min(room // pitch(columns), most_rows, all_rows))
-    sheets = like.sheets if like else max(MOST_SHEETS // abreast // (2 if breadth > 2 else 1), 1)
-    while (
-        not like
-        and sheets > 1
-        and (sheets > rows or 4 * rows * columns * channels < 3 * sheets * abreast * tile_kernel.THREADS)
-    ):
-        sheets //= 2
-    rows = min(rows, capacity // sheets // pitch(columns) * sheets)
-    if not rows:
-        return None
-    planes_in_tile = _evenly(planes, max(rows // down.outputs, 1))
-    rows = _evenly(down.outputs, rows, sheets)
-    sheet_rows, packs = -(-rows * planes_in_tile // sheets), pitch(columns) // width
+    columns = columns and _evenly(across.outputs, columns, WARP)
+    rows = max(room // pitch(columns or 1), 1)
+    return columns, min(rows, most_rows, all_rows, sheet // pitch(columns or 1) * variant.sheets)
 
-    runs, run_bytes = down.span(rows) + (planes_in_tile - 1) * height, pitch(columns) * size
-    if down.scale > down.extent or source_row < 0 or (planes_in_tile > 1 and source_plane != height * source_row):
-        runs = 0  # rows are skipped, or are not evenly spaced
-    elif source_row <= run_bytes:
-        runs, run_bytes = 1, (runs - 1) * source_row + run_bytes
-    lines = -(-run_bytes // tile_kernel.PREFETCH_STEP) + bool(run_bytes % tile_kernel.PREFETCH_STEP or source_row % 128)
 
-    counts = -(-across.outputs // columns), -(-down.outputs // rows), -(-planes // planes_in_tile)
-    divided = divisor(counts[0]), divisor(counts[1]), divisor(counts[2])
-    (row_table, column_table), entries = tile_kernel.tables(), rows * planes_in_tile
-    first = _pass(packs, entries, source_row * down.dilation[0], row_table, entries, held_size)
-    tap_step = pixel_step * across.dilation[0] * held_size
-    second = _pass(columns // abreast * channels, sheet_rows, tap_step, column_table, columns, held_size)
+def _pass(lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
+    groups = _evenly(rows, max(tile.THREADS // lanes, 1))
+    return Pass(lanes * groups, divisor(lanes), groups, step, table + entries * ENTRY_BYTES, entries * held_size)
+
+
+def _prefetched(down: Axis, p: Planes, rows: int, planes: int, row_bytes: int) -> tuple[int, int]:
+    """How many runs of bytes a tile's input is, and the cache lines in each. None if its rows are skipped or uneven."""
+    runs = down.span(rows) + (planes - 1) * down.length
+    if down.scale > down.extent or p.source_row < 0 or (planes > 1 and p.source_plane != down.length * p.source_row):
+        return 0, 1
+    if p.source_row <= row_bytes:
+        runs, row_bytes = 1, (runs - 1) * p.source_row + row_bytes
+    return runs, -(-row_bytes // LINE_BYTES) + bool((row_bytes | p.source_row) % LINE_BYTES)
+
+
+def tiles(windows: Windows, source: Layout, target: Layout, share: float, given: Variant | None = None) -> Tiles | None:
+    """None if the arrays or the windows do not suit. `share` is how many multiprocessors the arrays have to fill."""
+    (_, down, across), p, size = windows, _planes(source, target), source.dtype.itemsize
+    reach = max((down.length + UNROLLED_TAPS[-1] * down.dilation[0]) * abs(p.source_row), p.row_length * size)
+    if not has_rows(source) or max(down.taps, across.taps) > MOST_TAPS or 2 * reach >= _REACH:
+        return None
+    variant = given or _variant(windows, source, target, p)
+    columns, rows = _cut(windows, p, variant, share)
+    if not given and (rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * tile.THREADS):
+        variant = variant._replace(sheets=1)
+        columns, rows = _cut(windows, p, variant, share)
+    if not rows * columns:
+        return None
+    planes, rows = _evenly(p.planes, max(rows // down.outputs, 1)), _evenly(down.outputs, rows, variant.sheets)
+    entries, pitch, held_size = (
+        rows * planes,
+        _pitch(across, p, variant, columns),
+        pixels.held_for(target.dtype).itemsize,
+    )
+    sheet_rows, (row_table, column_table) = -(-entries // variant.sheets), tile.tables()
+    first = _pass(pitch // variant.width, entries, p.source_row * down.dilation[0], row_table, entries, held_size)
+    tap_step = p.pixel_step * across.dilation[0] * held_size if across.taps > 1 else 0
+    second = _pass(columns * p.channels, sheet_rows, tap_step, column_table, columns, held_size)
+    runs, lines = _prefetched(down, p, rows, planes, pitch * size)
+
+    tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
+    places, all_stacks = tiles_across * tiles_down, p.images * stacks
+    turns = _evenly(all_stacks, min(max(int(places * all_stacks / (share * BUSY_BLOCKS * WAVES)), 1), MOST_TURNS))
+    channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
     tiling = Tiling(
-        down, across, first, second, *divided, planes, planes_in_tile, divisor(rows), columns, row_taps, row_length,
-        pixel_step, channel_step, channel_start, pitch(columns) * held_size, divisor(sheet_rows), divisor(lines),
-        runs * lines, divisor(channels if channels_inner else columns // abreast), channels_inner, source_image,
-        source_plane, source_row, target_image, target_plane, flat_row if planes_in_tile > 1 else target_row,
-        target_column, target_channel, -channel_start * size,
+        down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks), all_stacks, turns,
+        planes, divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows),
+        divisor(lines), runs * lines, divisor(p.channels if channels_inner else columns), channels_inner,
+        -p.channel_start * size,
     )  # fmt: skip
     items = max(first.items, second.items)
-    variant = Variant(
-        kind, source.dtype, target.dtype, width, together, depth, down.taps > depth, breadth, abreast, sheets
-    )
-    return Tiles(
-        variant, tiling, images * counts[0] * counts[1] * counts[2], min(items + -items % WARP, tile_kernel.THREADS)
-    )
+    return Tiles(variant, tiling, places * -(-all_stacks // turns), min(items + -items % WARP, tile.THREADS))
