@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Annotated, Any, get_type_hints
 
@@ -23,12 +23,14 @@ Divisor = Annotated[tuple[int, int, int], DIVISOR]
 _SLOTS = {"int32": "i4x", "uint32": "I4x", "int64": "q", "float32": "f4x", "float64": "d"}
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, tuple | list | types.BaseTuple):
-        for each in value:
-            yield from leaves(each)
-    else:
-        yield value
+def leaves(nested: Iterable[Any]) -> list[Any]:
+    found = []
+    for each in nested:
+        if hasattr(each, "__len__"):
+            found += leaves(each)
+        else:
+            found.append(each)
+    return found
 
 
 @cache

@@ -1,6 +1,5 @@
 """The greatest and the average of each window."""
 
-from fractions import Fraction
 from typing import Any
 
 from nbkern.dtypes import computed_as
@@ -21,7 +20,7 @@ def _sliding(length: int, kernel: int, stride: int, padding: int, dilation: int,
     outputs -= ceil_mode and (outputs - 1) * stride >= length + padding  # the last window must start in the image
     if outputs < 1 or extent > LONGEST:
         return None
-    axis = spanning(length, outputs, Fraction(stride), Fraction(-padding), Fraction(extent - padding))
+    axis = spanning(length, outputs, stride, -padding, extent - padding)
     return axis._replace(dilation=divisor(dilation), margin=padding)
 
 
@@ -52,7 +51,7 @@ def _analyze(
 
 
 def _adaptive(length: int, outputs: int) -> Axis:
-    return spanning(length, outputs, Fraction(length, outputs), Fraction(0), Fraction(length, outputs))
+    return spanning(length, outputs, length, 0, length, outputs)
 
 
 def _analyze_adaptive(operation: str, x: Layout, output_size: Any) -> Windows:

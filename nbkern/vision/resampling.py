@@ -1,6 +1,6 @@
 """PyTorch's source coordinates and filters, as windows. `interpolate` and `preprocess` both resize with these."""
 
-from fractions import Fraction
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,6 @@ MODES = {
     "bilinear": Filter.LINEAR,
     "bicubic": Filter.CUBIC,
 }
-_HALF = Fraction(1, 2)
 _SHARP_BEND, _SMOOTH_BEND = -0.75, -0.5
 """Of OpenCV's cubic, and of Pillow's, which PyTorch uses to antialias."""
 
@@ -30,23 +29,27 @@ class Resampling(NamedTuple):
 
     def axis(self, length: int, resized: int, factor: float | None = None, kept: range | None = None) -> Axis:
         """Of the `resized` pixels, the results are those that are `kept`."""
-        kept = kept or range(resized)
-        scale = Fraction(1 / factor) if factor else Fraction(length, resized)
-        if MODES[self.mode] is Filter.GREATEST:
-            return self._nearest(length, Fraction(1) if length == resized else scale, kept)
+        kept, nearest = kept or range(resized), MODES[self.mode] is Filter.GREATEST
+        step, pixel = (
+            (1 / factor).as_integer_ratio() if factor and not (nearest and length == resized) else (length, resized)
+        )
         if self.align_corners:
-            scale = Fraction(length - 1, resized - 1) if resized > 1 else Fraction(0)
+            step, pixel = (length - 1, resized - 1) if resized > 1 else (0, 1)
+        step, pixel = 2 * step, 2 * pixel  # so that their halves are whole
+        if nearest:
+            return self._nearest(length, step, pixel, kept)
         # When it antialiases, PyTorch takes only the scale from align_corners.
-        centre = kept.start * scale + (0 if self.align_corners and not self.antialias else (scale - 1) / 2)
-        stretch = max(scale, Fraction(1)) if self.antialias else Fraction(1)
+        centre = kept.start * step + (0 if self.align_corners and not self.antialias else (step - pixel) // 2)
+        stretch = max(step, pixel) if self.antialias else pixel
         reach = stretch * (2 if self.mode == "bicubic" else 1)
-        axis = spanning(length, len(kept), scale, centre - reach + 1, centre + reach, 1 / stretch)
+        axis = spanning(length, len(kept), step, centre - reach + pixel, centre + reach, pixel, pixel / stretch)
         return axis._replace(bend=_SMOOTH_BEND if self.antialias else _SHARP_BEND, repeats_edge=not self.antialias)
 
-    def _nearest(self, length: int, scale: Fraction, kept: range) -> Axis:
+    def _nearest(self, length: int, step: int, pixel: int, kept: range) -> Axis:
         """Which pixel is nearest depends on PyTorch's rounding to float32, unless the scale is a power of two."""
-        offset = kept.start + _HALF * (self.mode == "nearest-exact")
-        rounds = (scale.numerator * scale.denominator).bit_count() > 1
-        start, grain = offset * scale, Fraction(1, 2 * scale.denominator)
-        axis = spanning(length, len(kept), scale, start, start + (1 if rounds else grain))._replace(extent=1)
-        return axis._replace(ratio=float(np.float32(scale)), offset=float(offset)) if rounds else axis
+        halves, common = 2 * kept.start + (self.mode == "nearest-exact"), math.gcd(step, pixel)
+        start = halves * step // 2
+        axis = spanning(length, len(kept), step, start, start + common // 2, pixel)
+        if (step * pixel // common**2).bit_count() == 1:
+            return axis
+        return axis._replace(ratio=float(np.float32(step / pixel)), offset=halves / 2)

@@ -5,7 +5,6 @@ Positions are in fixed point. In float32 they would be off by 1e-4 of a pixel ac
 
 import math
 from enum import Enum
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 from nbkern.dtypes import FLOAT32, INT32
@@ -92,22 +91,15 @@ class Windows(NamedTuple):
     across: Axis
 
 
-def spanning(
-    length: int,
-    outputs: int,
-    step: Fraction,
-    start: Fraction,
-    end: Fraction,
-    spacing: Fraction = Fraction(1),
-) -> Axis:
-    """Window `i` has the pixels `p` whose `p` to `p + 1` overlaps `start` to `end`, moved by `i` steps."""
-    shift = 62 - (max(length, math.ceil(outputs * step + abs(end))) + math.ceil(abs(start)) + 2).bit_length()
-    one, (whole, fine) = 1 << shift, divmod(int(step * (1 << shift + _FINE_BITS)), 1 << _FINE_BITS)
-    low, high, centre = int(start * one) + _ROUNDING, int((end + 1) * one) - _ROUNDING, int((start + end - 1) * one / 2)
-    grain = math.lcm(step.denominator, start.denominator)  # every window starts at a multiple of its inverse
-    extent = math.ceil(end - start + 1 - Fraction(1, grain))
-    seen = float(spacing), float(spacing / one)
-    return Axis(length, outputs, whole, fine, low, high, centre, shift, extent, *seen)
+def spanning(length: int, outputs: int, step: int, start: int, end: int, pixel: int = 1, spacing: float = 1) -> Axis:
+    """Window `i` has the pixels that overlap `start` to `end`, moved by `i` steps. Each is `pixel` long."""
+    shift = 62 - (max(length, (outputs * step + abs(end)) // pixel) + abs(start) // pixel + 4).bit_length()
+    whole, fine = divmod((step << shift + _FINE_BITS) // pixel, 1 << _FINE_BITS)
+    low, high = (start << shift) // pixel + _ROUNDING, (end + pixel << shift) // pixel - _ROUNDING
+    centre = (start + end - pixel << shift - 1) // pixel
+    latest = pixel - math.gcd(pixel, step, start)  # how far into a pixel a window can start
+    extent = -(-(latest + end - start) // pixel)
+    return Axis(length, outputs, whole, fine, low, high, centre, shift, extent, spacing, math.ldexp(spacing, -shift))
 
 
 _as_float32, _floor = as_plain(FLOAT32), truncate(INT32, FLOAT32)

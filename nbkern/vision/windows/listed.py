@@ -1,7 +1,7 @@
 """One launch for a list of images of different sizes."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 
@@ -21,11 +21,14 @@ _SOURCE_START, _TARGET_START, _FIRST_BLOCK = -3, -2, -1
 _SHEETS = 4
 
 
+_packer = cache(lambda result: packer(record_type(Tiling, held_for(result))))
+
+
 @lru_cache(maxsize=4096)
 def _row(windows: Windows, source: Layout, target: Layout, share: float, variant: Variant) -> tuple[bytes, int] | None:
     """An image's part of the table, and its number of blocks."""
     tiled = tiles(windows, source, target, share, variant)
-    return tiled and (packer(record_type(Tiling, held_for(target.dtype))).pack(*leaves(tiled.tiling)), tiled.blocks)
+    return tiled and (_packer(target.dtype).pack(*leaves(tiled.tiling)), tiled.blocks)
 
 
 def run_listed(
