@@ -296,7 +296,7 @@ RECORDS = [
         bad=[
             (ValueError, "size is None and scale_factor is None", sample((1, 3, 4))),
             (ValueError, "size is 2 and scale_factor is 2", sample((1, 3, 4), 2, 2)),
-            (ValueError, r"size is \[2, 0\]", sample((1, 3, 4), [2, 0])),
+            (ValueError, r"size is \(2, 0\)", sample((1, 3, 4), [2, 0])),
             (ValueError, "scale_factor is 0.3", sample((1, 3, 4), scale_factor=0.3)),
             (ValueError, "scale_factor is nan", sample((1, 3, 4), scale_factor=math.nan)),
             (ValueError, "mode is 'area'", sample((1, 3, 4), 2, mode="area")),

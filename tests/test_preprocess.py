@@ -32,7 +32,7 @@ def test_sweep(share, monkeypatch):
         got = nk.preprocess(given, **keywords, dtype=dtype, channels_last=last)
         with cases.naming(shapes, dtype, last, keywords):
             assert type(got) is type(place(images[0]))
-            assert got.strides == nk.empty(got.shape, dtype, channels_last=last).strides
+            assert got.shape[1] == 1 or got.strides == nk.empty(got.shape, dtype, channels_last=last).strides
             check(got, reference.preprocess(images, **keywords))
             if not SIMULATED:
                 cases.agrees_with_torch("preprocess", images, keywords, got)
@@ -134,6 +134,11 @@ def test_pillow_images_are_upright_rgb(tmp_path):
     check(got, reference.preprocess(list(map(np.asarray, want)), (3, 3)))
 
 
+@pytest.mark.parametrize("mode", cases.MODES[2:])
+def test_white_is_at_most_one(mode):
+    assert 0.99999 < nk.preprocess(np.full((9, 12), 255, np.uint8), 4, mode=mode).max() <= 1
+
+
 def test_no_images():
     assert nk.preprocess(pixels(0, 5, 6, 4), 3, crop=2).shape == (0, 4, 2, 2)
     assert nk.preprocess([], 3, crop=2, **STATISTICS).shape == (0, 3, 2, 2)
@@ -154,6 +159,8 @@ def test_no_images():
         (pixels(5, 6, 3) / 255, {}, TypeError, "images has type float64"),
         ([pixels(5, 6, 3), pixels(5, 6)], {}, ValueError, r"images\[0\] has 3 channels and images\[1\] has 1"),
         ([pixels(5, 6, 3), pixels(5, 9, 3)], {}, ValueError, r"images\[0\] is resized to .*takes a crop"),
+        (["cat.jpg"], {}, TypeError, r"images\[0\] is a str"),
+        (Image.new("F", (5, 5)), {}, TypeError, "images has mode F"),
         ([pixels(1, 5, 6, 3)], {}, ValueError, r"images\[0\] has shape"),
     ],
 )

@@ -90,6 +90,7 @@ def test_many_boxes_take_several_launches(monkeypatch):
     [
         (BOXES[:, :4], r"boxes has shape \(3, 4\).*x has 2"),
         (BOXES[0], r"boxes has shape \(5,\)"),
+        ([0, 0, 3, 3], r"boxes has shape \(4,\)"),
         (BOXES[:, :3], r"boxes has shape \(3, 3\)"),
         ([BOXES, BOXES], r"boxes\[0\] has shape \(3, 5\)"),
         ([BOXES[:, 1:]] * 3, "boxes is a list of 3"),

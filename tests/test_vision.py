@@ -202,6 +202,7 @@ def test_normalize_in_place_and_with_any_statistics():
         on_device = nk.to_device(x)
         assert nk.normalize(on_device, *given, out=on_device) is on_device
         check(on_device, want)
+    check(nk.normalize(x, nk.to_device(mean.reshape(1, 3, 1, 1), "float32"), std.reshape(3, 1, 1)), want)
     check(nk.normalize(x[0], 0.5, [2]), (x[0] - 0.5) / 2)
 
 
@@ -219,6 +220,13 @@ def test_normalize_in_place_and_with_any_statistics():
 def test_bad_arguments(name, keywords, exception, words):
     with pytest.raises(exception, match=f"{name}: .*{words}"):
         getattr(nk, name)(noise((1, 4, 6)), **keywords)
+
+
+def test_a_cached_call_does_not_excuse_floats():
+    x = nk.zeros((1, 2, 2))
+    assert nk.interpolate(x, [4, 4]).shape == nk.interpolate(x, scale_factor=(2.0,)).shape == (1, 4, 4)
+    with pytest.raises(TypeError, match=r"size is \(4.0, 4.0\)"):
+        nk.interpolate(x, (4.0, 4.0))
 
 
 def test_bad_images():

@@ -13,9 +13,28 @@ from nbkern.runtime.kernel import Launch
 _PLAIN = {int, float, bool, str, type(None)}
 
 
-def _can_be_a_key(options: Sequence[Any]) -> bool:
+class _Floats(tuple[float, ...]):
     """A cache tells 1 from 1.0, but not inside a tuple."""
-    return all(type(each) in _PLAIN or (type(each) is tuple and {int} >= set(map(type, each))) for each in options)
+
+
+_SEQUENCES: dict[frozenset[type], type] = {
+    frozenset([int]): tuple,
+    frozenset([int, type(None)]): tuple,
+    frozenset([float]): _Floats,
+}
+
+
+def _as_keys(options: Sequence[Any]) -> list[Any] | None:
+    """Options that mean the same, and that a cache cannot mistake for others."""
+    keys = []
+    for each in options:
+        if type(each) in _PLAIN:
+            keys.append(each)
+        elif isinstance(each, tuple | list) and (kind := _SEQUENCES.get(frozenset(map(type, each)))):
+            keys.append(kind(each))
+        else:
+            return None
+    return keys
 
 
 class Operation:
@@ -33,9 +52,9 @@ class Operation:
 
     def apply(self, inputs: Sequence[Any], options: Sequence[Any], out: Any) -> Any:
         """On Arrays that have nothing to wait for, a call like an earlier one goes straight to its launch."""
-        stream, hashable = current().stream, _PLAIN.issuperset(map(type, options)) or _can_be_a_key(options)
-        if out is not None or not hashable:
-            return self.dispatch(inputs, options, out, hashable)
+        stream, keys = current().stream, options if _PLAIN.issuperset(map(type, options)) else _as_keys(options)
+        if out is not None or keys is None:
+            return self.dispatch(inputs, keys or options, out, keys is not None)
         marks, addresses = stream.marks, []
         layouts: list[Layout | None] = []
         for x in inputs:
@@ -45,10 +64,10 @@ class Operation:
             elif x is None and addresses:
                 layouts.append(None)
             else:
-                return self.dispatch(inputs, options, out, hashable)
-        launch, layout, words = self._remembered(stream.device.multiprocessors, *layouts, *options)
+                return self.dispatch(inputs, keys, out, True)
+        launch, layout, words = self._remembered(stream.device.multiprocessors, *layouts, *keys)
         if launch is None:
-            return self.dispatch(inputs, options, out, hashable)
+            return self.dispatch(inputs, keys, out, True)
         out = allocate(layout, stream)
         launch(*addresses, out.address, *words)
         if stream.marks != marks:

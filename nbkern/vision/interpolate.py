@@ -23,8 +23,8 @@ _LARGEST_ELEMENT = 8
 
 
 def _scaled(lengths: tuple[int, int], scale_factor: Any) -> list[tuple[int, float | None]]:
-    given = list(scale_factor) if np.iterable(scale_factor) else [scale_factor] * 2
-    factors = [non_negative("interpolate", "scale_factor", each) for each in given]
+    given = list(scale_factor) if np.iterable(scale_factor) else [scale_factor]
+    factors = [non_negative("interpolate", "scale_factor", each) for each in given] * (2 if len(given) == 1 else 1)
     if len(factors) != 2 or not all(1 <= n * each <= LONGEST for n, each in zip(lengths, factors, strict=True)):
         raise ValueError(
             f"interpolate: scale_factor is {scale_factor!r}; it takes one or two numbers that turn the height and "

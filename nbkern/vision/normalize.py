@@ -8,10 +8,10 @@ import numpy as np
 from nbkern.dispatch.call import Call
 from nbkern.dtypes import HALVES, computed_as
 from nbkern.elementwise.activations import activated
-from nbkern.elementwise.cast import caster
+from nbkern.elementwise.cast import converted
 from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.division import reciprocal
-from nbkern.memory.array import Array, allocate
+from nbkern.memory.array import Array, packed
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import dense_layout
 from nbkern.memory.transfer import upload_constant
@@ -20,35 +20,40 @@ from nbkern.vision.images import check_images
 
 
 def _check_length(subject: str, shape: tuple[int, ...], channels: int) -> None:
-    if shape not in ((), (1,), (channels,)):
+    if shape not in ((), (1,), (channels,), (channels, 1, 1), (1, channels, 1, 1)):
         raise ValueError(f"{subject} has shape {shape}; it takes one number, or one for each of {channels} channels")
 
 
 @lru_cache(maxsize=256)
-def _constant(subject: str, numbers: tuple[float, ...], channels: int, held: np.dtype, device: Device) -> Array:
+def _constant(
+    subject: str, numbers: tuple[float, ...], channels: int, held: np.dtype, divides: bool, device: Device
+) -> Array:
     _check_length(subject, (len(numbers),), channels)
     with np.errstate(over="ignore"):
         values = np.resize(np.array(numbers, held), (channels, 1, 1))
-    if subject.endswith("std") and not values.all():
+    if divides and not (np.abs(values) >= np.finfo(held).smallest_normal).all():
         raise ValueError(f"{subject} is {list(numbers)}; it takes numbers that are not zero in {held}")
     return upload_constant(values)
 
 
-def per_channel(call: Call, name: str, given: Any, channels: int, held: np.dtype) -> Array:
-    """A mean or a standard deviation on the device, as a dense `(channels, 1, 1)`. Those from the host are kept."""
+def _per_channel(call: Call, name: str, given: Any, channels: int, held: np.dtype, divides: bool) -> Array:
     subject = f"{call.operation}: {name}"
     if not (type(given) in (tuple, list) and {float, int}.issuperset(map(type, given))):
         given = call.array(name, given)
         _check_length(subject, given.shape, channels)
         if isinstance(given, Array):
             refuse_fp8(call.operation, [name], [given.dtype])
-            result = allocate(dense_layout((channels, 1, 1), held))
-            caster("cast", held).run([given], [result[:, 0, 0]])
-            return result
+            given, wanted = converted(given, held).reshape(-1, 1, 1), dense_layout((channels, 1, 1), held)
+            return given if len(given) == channels and given.layout.dense else packed(given, wanted)
         given = given.reshape(-1).tolist()
-    constant = _constant(subject, tuple(given), channels, held, call.stream.device)
+    constant = _constant(subject, tuple(given), channels, held, divides, call.stream.device)
     call.use(name, constant.owner, False)
     return constant
+
+
+def statistics(call: Call, mean: Any, std: Any, channels: int, held: np.dtype) -> tuple[Array, Array]:
+    """Each on the device, as a dense `(channels, 1, 1)`. Those from the host are kept for the next call."""
+    return _per_channel(call, "mean", mean, channels, held, False), _per_channel(call, "std", std, channels, held, True)
 
 
 def _standardized(activation: Any) -> Any:
@@ -65,7 +70,6 @@ def normalize(x: Any, mean: Any, std: Any, *, out: Any = None) -> Any:
     call = Call("normalize")
     x = call.array("x", x)
     check_images("normalize", layout_of(x))
-    channels, held = x.shape[-3], computed_as(layout_of(x).dtype)
-    operands = x, per_channel(call, "mean", mean, channels, held), per_channel(call, "std", std, channels, held)
+    operands = x, *statistics(call, mean, std, x.shape[-3], computed_as(layout_of(x).dtype))
     formula = _standardized_roughly if x.dtype in HALVES else _standardized
     return activated("normalize", ("x", "mean", "std"), formula, None, None).finish(call, operands, out)

@@ -6,11 +6,15 @@ import numpy as np
 from PIL import Image, ImageOps
 
 
-def _eight_bit(image: Image.Image, format: str | None) -> Image.Image:
-    """A 16-bit, 32-bit or float grey image, scaled. Pillow's own conversion would clip it at 255."""
+def has_no_white(image: Image.Image) -> bool:
+    """32-bit and float grey images have none, except those that Pillow widens from 16 bits."""
+    return image.mode == "F" or (image.mode == "I" and image.format != "PPM")
+
+
+def _eight_bit(image: Image.Image, stretched: bool) -> Image.Image:
+    """A deeper grey image, scaled. Pillow's own conversion would clip it at 255."""
     grey = np.asarray(image, np.float64)
-    sixteen_bit = image.mode.startswith("I;16") or (format, image.mode) == ("PPM", "I")
-    white = 65535 if sixteen_bit else grey.max(initial=1, where=np.isfinite(grey))
+    white = grey.max(initial=1, where=np.isfinite(grey)) if stretched else 65535
     grey = np.where(grey == image.info.get("transparency"), white, np.nan_to_num(grey)).clip(0, white)
     return Image.fromarray(np.round(grey * 255 / white).astype(np.uint8))
 
@@ -21,7 +25,7 @@ def upright_rgb(original: Image.Image) -> np.ndarray:
     with contextlib.suppress(Exception):  # damaged EXIF data; the picture is turned before it is rewritten
         ImageOps.exif_transpose(image, in_place=True)
     if image.mode.startswith(("I", "F")):
-        image = _eight_bit(image, original.format)
+        image = _eight_bit(image, has_no_white(original))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -86,11 +86,11 @@ def encoding(dtype: np.dtype, count: int) -> Function:
 
 
 @cache
-def finisher(source: np.dtype, target: np.dtype, overshoots: bool, count: int) -> Function:
-    """`finish(values, statistics)` gives the bits. From bytes to floats it normalizes."""
+def finisher(source: np.dtype, target: np.dtype, count: int) -> Function:
+    """`finish(values, statistics)` gives the bits. What came from bytes is clamped, and if it becomes floats, normalized."""
     held, encode = held_for(target), encoding(target, count)
     (black, white), lesser, greater = map(held.type, (0, _WHITE)), fmin(held), fmax(held)
-    clamped, normalizes = overshoots and source == UINT8, source != target
+    clamped, normalizes = source == UINT8, source != target
 
     @device
     def finish(value: Any, statistics: Any) -> Any:

@@ -1,17 +1,17 @@
 """The greatest and the average of each window."""
 
+from functools import partial
 from typing import Any
 
 from nbkern.dtypes import computed_as
 from nbkern.intrinsics.division import divisor
-from nbkern.memory.layout import Layout, dense_strides, layout
+from nbkern.memory.layout import Layout
 from nbkern.reduce.engine.plan import plan as plan_reduction
 from nbkern.reduce.totals import averaging
 from nbkern.runtime.kernel import Launch
 from nbkern.vision.images import Windowed, check_images, flag, pair, sides
 from nbkern.vision.windows.axis import LONGEST, Axis, Filter, Windows, spanning
 from nbkern.vision.windows.plan import plan_windows
-from nbkern.vision.windows.tiling import MOST_TAPS
 
 
 def _sliding(length: int, kernel: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Axis | None:
@@ -25,7 +25,15 @@ def _sliding(length: int, kernel: int, stride: int, padding: int, dilation: int,
 
 
 def _analyze(
-    operation: str, x: Layout, kernel_size: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: Any, counted: Any
+    kind: Filter,
+    operation: str,
+    x: Layout,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: Any,
+    counted: Any,
 ) -> Windows:
     check_images(operation, x)
     lengths, kernels = sides(operation, "x", x.shape[-2:]), pair(operation, "kernel_size", kernel_size)
@@ -47,7 +55,7 @@ def _analyze(
         )
     if not counted:
         down, across = down._replace(margin=0), across._replace(margin=0)
-    return Windows(Filter.GREATEST if operation == "max_pool2d" else Filter.AVERAGE, down, across)
+    return Windows(kind, down, across)
 
 
 def _adaptive(length: int, outputs: int) -> Axis:
@@ -62,36 +70,17 @@ def _analyze_adaptive(operation: str, x: Layout, output_size: Any) -> Windows:
     return Windows(Filter.AVERAGE, *map(_adaptive, lengths, pair(operation, "output_size", output_size)))
 
 
-ROW_PLANES = 8
-
-
-def dense_at(shape: Any, like: Layout) -> Layout:
-    return layout(shape, dense_strides(shape, like.dtype), like.dtype, like.phase)
-
-
 def _plan_average(windows: Windows, source: Layout, target: Layout, processors: int) -> Launch:
-    """The average of whole planes is a reduction. Short planes that packs do not fit are windows along one row."""
-    if any(axis.outputs > 1 or axis.margin or not axis.extent >= axis.length or axis.low < 0 for axis in windows[1:]):
+    """The average of whole planes is a reduction."""
+    if any(axis.outputs > 1 or axis.margin or axis.extent < axis.length or axis.low < 0 for axis in windows[1:]):
         return plan_windows(windows, source, target, processors)
-    area = source.shape[2] * source.shape[3]
-    if (
-        area % 4
-        and area <= MOST_TAPS
-        and source.size <= LONGEST
-        and source.follows(range(4))
-        and target.follows(range(4))
-    ):
-        planes = ROW_PLANES if target.size % ROW_PLANES == 0 else target.size
-        height = target.size // planes
-        rows = [dense_at((1, 1, height, each.size // height), each) for each in (source, target)]
-        flat = Windows(Filter.AVERAGE, _adaptive(height, height), _adaptive(planes * area, planes))
-        return plan_windows(flat, rows[0], rows[1], processors)
     launch = plan_reduction(averaging(computed_as(source.dtype)), (2, 3), processors, source, target)
+    area = source.shape[2] * source.shape[3]
     return lambda x, result: launch(x, result, area)
 
 
-_MAX = Windowed("max_pool2d", _analyze, plan_windows)
-_AVERAGE = Windowed("avg_pool2d", _analyze, _plan_average)
+_MAX = Windowed("max_pool2d", partial(_analyze, Filter.GREATEST), plan_windows)
+_AVERAGE = Windowed("avg_pool2d", partial(_analyze, Filter.AVERAGE), _plan_average)
 _ADAPTIVE = Windowed("adaptive_avg_pool2d", _analyze_adaptive, _plan_average)
 
 

@@ -1,8 +1,9 @@
 """From photographs to a model's input, in one kernel."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache, partial
+from os import PathLike
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -16,10 +17,9 @@ from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, dense_layout, layout
 from nbkern.memory.pipeline import fits_a_lane, run_on_lanes
 from nbkern.memory.transfer import download_into, host_result, upload, upload_all
-from nbkern.memory.views import as_shape
 from nbkern.reduce.arguments import held_as
 from nbkern.vision.images import batched, flag, new_images, pair, sides
-from nbkern.vision.normalize import per_channel
+from nbkern.vision.normalize import statistics
 from nbkern.vision.resampling import MODES, Resampling, check_mode
 from nbkern.vision.windows.axis import Windows
 from nbkern.vision.windows.listed import run_listed
@@ -61,9 +61,13 @@ def _as_planes(x: Layout) -> Layout:
 
 def _image(call: Call, name: str, given: Any, most_axes: int) -> AnyArray:
     if isinstance(given, getattr(sys.modules.get("PIL.Image"), "Image", ())):
-        from nbkern.vision.pictures import upright_rgb
+        from nbkern.vision.pictures import has_no_white, upright_rgb
 
-        given = upright_rgb(cast(Any, given))
+        if has_no_white(picture := cast(Any, given)):
+            raise TypeError(f"preprocess: {name} has mode {picture.mode}, which has no fixed range; convert it first")
+        given = upright_rgb(picture)
+    elif isinstance(given, str | bytes | PathLike | Iterator):
+        raise TypeError(f"preprocess: {name} is a {type(given).__name__}; it takes uint8 arrays or Pillow images")
     image = call.array(name, given)
     if image.dtype != UINT8:
         raise TypeError(f"preprocess: {name} has type {image.dtype}; it takes uint8")
@@ -140,8 +144,8 @@ def preprocess(
     call, dtype = Call("preprocess"), as_dtype("preprocess: dtype", dtype)
     held, listed = held_as("preprocess", "dtype", dtype), isinstance(images, list | tuple)
     check_mode("preprocess", mode)
-    size = pair("preprocess", "size", size)[: len(as_shape("preprocess: size", size))]
-    recipe = _Recipe(size, None if crop is None else pair("preprocess", "crop", crop), mode)
+    lengths = pair("preprocess", "size", size)
+    recipe = _Recipe(lengths[: np.size(size)], None if crop is None else pair("preprocess", "crop", crop), mode)
     if listed:
         arrays = [_image(call, f"images[{i}]", each, 3) for i, each in enumerate(images)]
     else:
@@ -149,11 +153,8 @@ def preprocess(
     shape = _result_shape(recipe, [_as_planes(layout_of(each)) for each in arrays])
     batch = (len(arrays),) if listed else arrays[0].shape[:-3]
     new = new_images((*batch, *shape), dtype, flag("preprocess", "channels_last", channels_last))
-    statistics = [
-        per_channel(call, name, default if given is None else given, shape[0], held)
-        for name, given, default in (("mean", mean, (0,)), ("std", std, (1,)))
-    ]
-    words, target = [each.address for each in statistics], call.target(out)
+    scaling = statistics(call, (0,) if mean is None else mean, (1,) if std is None else std, shape[0], held)
+    words, target = [each.address for each in scaling], call.target(out)
     if target is not None:
         call.require(target, new.shape, dtype)
     run = partial(_run, recipe, call.stream.device.multiprocessors, words)
@@ -163,7 +164,7 @@ def preprocess(
         if large and _streamed(call, run, arrays[0], out, target, new):
             return call.finish()[0]
     on_device = upload_all(arrays)
-    result = call.result(out, target, new, on_device)
+    result = call.result(out, target, new, (*on_device, *scaling))
     if result.size and listed:
         on_device = list(map(_in_rows, on_device))
         sources = [(each.address, _as_planes(each.layout)) for each in on_device]

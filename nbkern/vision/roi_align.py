@@ -1,7 +1,6 @@
 """Crops of feature maps, resampled to one size."""
 
 import math
-import operator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -29,11 +28,12 @@ from nbkern.vision.roi_kernel import Regions, Variant, kernel
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
-MOST_BAND = 8
-PAD = True
+MOST_BAND = 1
+PREFETCHED_BYTES = 8 << 20
 BUSY_THREADS = 1024
 WAVES = 4
 _MOST_SAMPLES = 1024
+_NOT_A_TABLE = (), (4,), (5,)
 _LONGEST = 1 << 24
 """float32 tells no more pixels apart."""
 
@@ -61,13 +61,17 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     if step == 1:
         lanes = team = min(TEAM, packs)
     bands = -(-rows // max(min(MOST_BAND, int(plenty / packs / WAVES)), 1))
-    padded = columns + -columns % min(WARP // team, _power_within(2 * columns - 1)) if team > 1 and PAD else columns
+    padded = columns + -columns % min(WARP // team, _power_within(2 * columns - 1)) if team > 1 else columns
     threads, slices = count * bands * padded * lanes, -(-channels // (packs * step))
     block = min(roi_kernel.THREADS, threads + -threads % WARP)
+    blocks, lines = -(-threads // block), -(-packs * height * width * source.dtype.itemsize // LINE_BYTES)
+    covered = count * rows * columns * 16 >= 2 * images * height * width
+    fetches = covered and source.follows(range(4)) and images * lines * LINE_BYTES <= PREFETCHED_BYTES
+    fetched = (divisor(lines), images * lines, -(-images * lines // blocks)) if fetches else (divisor(1), 0, 0)
     regions = Regions(
-        threads, divisor(-(-threads // block)), divisor(lanes), divisor(padded), divisor(bands), -(-rows // bands),
-        rows, columns, channels, packs * step, step * source.strides[1], step * target.strides[1], images, height,
-        width, boxes.strides[0], boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
+        threads, divisor(blocks), divisor(lanes), divisor(padded), divisor(bands), -(-rows // bands), rows, columns,
+        channels, packs * step, step * source.strides[1], step * target.strides[1], *fetched, images, height, width,
+        boxes.strides[0], boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
         -math.inf if options.aligned else 1, options.samples,
     )  # fmt: skip
     variant = Variant(source.dtype, packs, together, team)
@@ -100,22 +104,20 @@ def _boxes(call: Call, name: str, given: Any, images: int, indexed: bool, held: 
 
 
 def _options(spatial_scale: Any, sampling_ratio: Any, aligned: Any) -> _Options:
-    if not hasattr(sampling_ratio, "__index__"):
+    if not isinstance(sampling_ratio, int | np.integer):
         raise TypeError(f"roi_align: sampling_ratio is {sampling_ratio!r}; it takes an integer")
     if sampling_ratio > _MOST_SAMPLES:
         raise ValueError(f"roi_align: sampling_ratio is {sampling_ratio}; it takes at most {_MOST_SAMPLES}")
     scale = non_negative("roi_align", "spatial_scale", spatial_scale)
-    return _Options(scale, max(operator.index(sampling_ratio), 0), flag("roi_align", "aligned", aligned))
+    return _Options(scale, max(int(sampling_ratio), 0), flag("roi_align", "aligned", aligned))
 
 
 def _is_one_for_each_image(boxes: Any) -> bool:
     """As opposed to one array, written as nested lists."""
     if not isinstance(boxes, list | tuple):
         return False
-    first = next((each for each in boxes if not isinstance(each, list | tuple) or len(each)), None)
-    return first is None or (
-        np.iterable(first[0]) if isinstance(first, list | tuple) else getattr(first, "shape", 0) not in ((4,), (5,))
-    )
+    first = next((each for each in boxes if not isinstance(each, list | tuple) or len(each)), [[]])
+    return np.iterable(first[0]) if isinstance(first, list | tuple) else getattr(first, "shape", ()) not in _NOT_A_TABLE
 
 
 def roi_align(

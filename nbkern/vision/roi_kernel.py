@@ -12,7 +12,7 @@ from nbkern.intrinsics.bits import from_bits, i32
 from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import add_scaled, added, fmax, fmin, library, quick_inverse, times
-from nbkern.intrinsics.packs import load, store
+from nbkern.intrinsics.packs import LINE_BYTES, load, prefetch, store
 from nbkern.intrinsics.records import Divisor, Int32, Int64, record_type
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.shuffle import nested, shuffle_xor
@@ -56,6 +56,10 @@ class Regions(NamedTuple):
     source_pack: Int64
     target_pack: Int64
     """From one of a thread's packs to the next."""
+    lines: Divisor
+    all_lines: Int32
+    block_lines: Int32
+    """Of the cache: in one image's slice, in all of them, and those of the next slice that each block prefetches."""
     images: Int32
     height: float
     width: float
@@ -186,6 +190,12 @@ def kernel(variant: Variant) -> Kernel:
         member, lane = (lane, i32(0)) if team > 1 else (i32(0), lane)
         # The last slice overlaps the one before, so that no channel needs a check.
         channel = i32(min(i32(part * r.slice), i32(r.channels - r.slice)) + lane * together)
+
+        # Each pixel is otherwise first read by a warp that has to wait for it, with all of its other loads.
+        line, ahead = i32(block * r.block_lines + cuda.threadIdx.x), i32((part + 1) * r.slice)
+        if cuda.threadIdx.x < r.block_lines and line < r.all_lines and ahead < r.channels:
+            image_ahead, line = split(line, r.lines)
+            prefetch(words[0] + far(image_ahead, source.image) + far(ahead, source.channel) + far(line, LINE_BYTES), 1)
 
         take_turn()
         at, present = words[1] + far(box, r.box_stride), (index < r.size) & (x < r.columns)

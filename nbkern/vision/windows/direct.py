@@ -99,7 +99,10 @@ def plan_direct(windows: Windows, source: Layout, target: Layout, processors: in
 
     launches = []
     for piece in Nest((*lengths, images), tuple(map(tuple, np.eye(4, dtype=int).tolist())), (0,) * 4).pieces():
-        (a, b, c, image), teams = piece.offsets, min(THREADS // team, piece.size + -piece.size % WARP)
+        (a, b, c, image), teams = (
+            piece.offsets,
+            min(THREADS // team if variant.looped else THREADS // 2, piece.size + -piece.size % WARP),
+        )
         first, second, third = map(divisor, (*piece.lengths, 1, 1)[:3])
         pack, column, row = (a, b, c) if inner else (c, a, b)
         members = divisor(members_across), team // members_across
@@ -141,7 +144,7 @@ def _kernel(variant: Variant) -> Kernel:
         pixels.reader(dtype, held, starts, together, kind.identity),
         pixels.writer(result, starts, together),
     )
-    finish, merge_team = pixels.finisher(dtype, result, kind is Filter.CUBIC, count), _team_merger(merge, held, count)
+    finish, merge_team = pixels.finisher(dtype, result, count), _team_merger(merge, held, count)
     statistics, inverse, early = (
         pixels.statistics_reader(dtype, result),
         quick_inverse(held),

@@ -13,7 +13,7 @@ from nbkern.memory.transfer import upload_constant
 from nbkern.vision.pixels import held_for
 from nbkern.vision.windows.axis import Windows
 from nbkern.vision.windows.plan import plan_windows
-from nbkern.vision.windows.tile import THREADS, Tiling, Variant
+from nbkern.vision.windows.tile import Tiling, Variant
 from nbkern.vision.windows.tile_kernel import kernel
 from nbkern.vision.windows.tiling import general_variant, tiles
 
@@ -60,6 +60,6 @@ def run_listed(
     image_of_block = np.repeat(np.arange(len(rows), dtype=np.uint32), blocks)
     both = upload_constant(np.concatenate([table.view(np.uint32).ravel(), image_of_block]))
     call.use("its table", both.owner, False)
-    kernel(variant, True).configure(len(image_of_block), THREADS)(
+    kernel(variant, True).configure(len(image_of_block), variant.threads)(
         0, 0, *words, both.address, both.address + table.nbytes
     )

@@ -9,10 +9,9 @@ from nbkern.intrinsics.records import Divisor, Int32, Int64
 from nbkern.intrinsics.shared import shared_load, shared_store
 from nbkern.vision.windows.axis import Axis, Filter
 
-THREADS = 128
-REGISTERS = 56
-BETWEEN_BYTES = 16 << 10
-"""For the values between the passes."""
+MOST_THREADS = 256
+LEAN = 256, 32, 16 << 10
+ROOMY = 128, 56, 16 << 10
 MOST_SHEETS = 8
 SPARE_BYTES = 16
 """After each sheet is the filter's identity, which stands in for the taps that a window lacks."""
@@ -22,11 +21,6 @@ ENTRY_BYTES = 16
 """Where its first pixel is, how many it has, where its result goes, and what an average is divided by."""
 
 load_entry, store_entry = shared_load(INT32, 4), shared_store(INT32, 4)
-
-
-def tables() -> tuple[int, int]:
-    start = BETWEEN_BYTES + MOST_SHEETS * SPARE_BYTES
-    return start, start + TABLE_BYTES
 
 
 class Variant(NamedTuple):
@@ -43,10 +37,24 @@ class Variant(NamedTuple):
     """The most rows and columns in a window if they are few enough to unroll, or else 0."""
     sheets: int
     """The rows that it takes at once in the second. Each is in its own part of shared memory, at a constant offset."""
+    lean: bool
+
+    @property
+    def threads(self) -> int:
+        return (LEAN if self.lean else ROOMY)[0]
+
+    @property
+    def registers(self) -> int:
+        return (LEAN if self.lean else ROOMY)[1]
 
     @property
     def sheet_bytes(self) -> int:
-        return BETWEEN_BYTES // self.sheets
+        return (LEAN if self.lean else ROOMY)[2] // self.sheets
+
+    @property
+    def tables(self) -> tuple[int, int]:
+        start = self.sheets * self.sheet_bytes + MOST_SHEETS * SPARE_BYTES
+        return start, start + TABLE_BYTES
 
 
 class Planes(NamedTuple):
@@ -95,9 +103,6 @@ class Tiling(NamedTuple):
     tiles_down: Divisor
     stacks: Divisor
     """In an image."""
-    all_stacks: Int32
-    turns: Int32
-    """A block takes the same place in so many stacks, with one set of weights."""
     planes: Int32
     rows: Divisor
     columns: Int32

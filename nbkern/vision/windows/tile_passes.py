@@ -17,12 +17,12 @@ from nbkern.vision import pixels
 from nbkern.vision.addresses import far, only_if, progression, split, stepped
 from nbkern.vision.windows.axis import Filter
 from nbkern.vision.windows.rules import rule
-from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Variant, load_entry, tables
+from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Variant, load_entry
 
 
 def down_the_columns(variant: Variant) -> Function:
-    kind, source, target, width, together, depth, breadth, _ = variant
-    held, table = pixels.held_for(target), tables()[0]
+    kind, source, target, width, together, depth, breadth, *_ = variant
+    held, table = pixels.held_for(target), variant.tables[0]
     (_, _, gather, _, divided), convert = rule(kind, target), as_plain(held)
     read, decode = pixels.reader(source, held, tuple(range(0, width, together)), together, kind.identity)
     size, held_size, weighted, taps = source.itemsize, held.itemsize, kind.weighted, tuple(range(depth))
@@ -68,7 +68,7 @@ def down_the_columns(variant: Variant) -> Function:
 
 def _row_combiner(variant: Variant) -> tuple[Function, Function]:
     """`prepare` gives what does not change down a column. `combine` gives the values of a row in each sheet."""
-    kind, _, target, *_, breadth, sheets = variant
+    kind, _, target, *_, breadth, sheets, _ = variant
     held, gather, spare = pixels.held_for(target), rule(kind, target).gather, variant.sheet_bytes
     weighted, has_zeros, each_tap = kind.weighted, kind is Filter.CUBIC, tuple(range(breadth))
     get, (zero, one), nothing = shared_load(held, 1), map(held.type, (0, 1)), (held.type(kind.identity),) * sheets
@@ -102,11 +102,11 @@ def _row_combiner(variant: Variant) -> tuple[Function, Function]:
 
 
 def along_the_rows(variant: Variant) -> Function:
-    kind, source, target, *_, sheets = variant
-    (prepare, combine), held, table = _row_combiner(variant), pixels.held_for(target), tables()[1]
+    kind, source, target, *_, sheets, _ = variant
+    (prepare, combine), held, table = _row_combiner(variant), pixels.held_for(target), variant.tables[1]
     divided, convert, held_size, weighted = rule(kind, target).divided, as_plain(held), held.itemsize, kind.weighted
     finish, statistics = (
-        pixels.finisher(source, target, kind is Filter.CUBIC, 1),
+        pixels.finisher(source, target, 1),
         pixels.statistics_reader(source, target),
     )
     put, each_sheet, rows_from = store(target.itemsize, 1, True), tuple(range(sheets)), progression(sheets)

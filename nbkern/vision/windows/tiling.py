@@ -25,9 +25,7 @@ SPECIALIZED_ELEMENTS = 1 << 16
 """With fewer, the launch takes longer than the work, and one kernel serves all shapes."""
 BUSY_BLOCKS = 8
 """They fill a multiprocessor."""
-WAVES = 3
-MOST_TURNS = 4
-ODD_WIDTH = 4
+WIDEN = True
 _REACH = 1 << 31
 
 
@@ -76,7 +74,7 @@ def _planes(source: Layout, target: Layout) -> Planes:
 def general_variant(windows: Windows, source: Layout, target: Layout, sheets: int) -> Variant:
     """For any alignment and any number of taps."""
     width = PACK_BYTES // pixels.held_for(target.dtype).itemsize
-    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets)
+    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets, False)
 
 
 def _variant(windows: Windows, source: Layout, target: Layout, p: Planes) -> Variant:
@@ -86,9 +84,11 @@ def _variant(windows: Windows, source: Layout, target: Layout, p: Planes) -> Var
     start = source.phase - p.channel_start * size
     together = pixels.pack_width(size, start, p.source_image, p.source_plane, p.source_row, p.row_length * size)
     breadth = next((each for each in UNROLLED_TAPS if each >= max(windows.down.taps, windows.across.taps)), 0)
-    depth, sheets = breadth or (general.depth if windows.down.taps > 1 else 1), 8 if 0 < breadth < 3 else 4
-    width = max(together, general.width, ODD_WIDTH * (together == 1 and size < 4))
-    return general._replace(width=width, together=together, depth=depth, breadth=breadth, sheets=sheets)
+    lean = bool(breadth) and source.dtype == target.dtype and source.size >= target.size
+    width, sheets = max(together, general.width), 8 if 0 < breadth < 3 else 4
+    return general._replace(
+        width=width, together=together, depth=breadth or general.depth, breadth=breadth, sheets=sheets, lean=lean
+    )
 
 
 def _evenly(total: int, most: int, multiple: int = 1) -> int:
@@ -122,7 +122,7 @@ def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[i
     # Rows run on from plane to plane where the result's do.
     stacks = variant.source == variant.target and p.target_plane == down.outputs * p.target_row
     all_rows = down.outputs * (min(p.planes, _REACH // 4 // max(abs(p.source_plane), 1) + 1) if stacks else 1)
-    sheet = tile.BETWEEN_BYTES // held_size // variant.sheets
+    sheet = variant.sheet_bytes // held_size
     everything = p.images * p.planes * down.outputs * pitch(across.outputs)
     read = variant.source.itemsize * max(min(down.scale, down.taps), 1)
     room = max(int(min(everything / (share * BUSY_BLOCKS), MOST_INPUT_BYTES / read)), LEAST_VALUES)
@@ -134,8 +134,8 @@ def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[i
     return columns, min(rows, most_rows, all_rows, sheet // pitch(columns or 1) * variant.sheets)
 
 
-def _pass(lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
-    groups = _evenly(rows, max(tile.THREADS // lanes, 1))
+def _pass(threads: int, lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
+    groups = _evenly(rows, max(threads // lanes, 1))
     return Pass(lanes * groups, divisor(lanes), groups, step, table + entries * ENTRY_BYTES, entries * held_size)
 
 
@@ -153,11 +153,15 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
     """None if the arrays or the windows do not suit. `share` is how many multiprocessors the arrays have to fill."""
     (_, down, across), p, size = windows, _planes(source, target), source.dtype.itemsize
     reach = max((down.length + UNROLLED_TAPS[-1] * down.dilation[0]) * abs(p.source_row), p.row_length * size)
-    if not has_rows(source) or max(down.taps, across.taps) > MOST_TAPS or 2 * reach >= _REACH:
+    if (
+        not has_rows(source)
+        or max(down.taps, across.taps) > MOST_TAPS
+        or max(2 * reach, 2 * p.images * p.planes) >= _REACH
+    ):
         return None
     variant = given or _variant(windows, source, target, p)
     columns, rows = _cut(windows, p, variant, share)
-    if not given and (rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * tile.THREADS):
+    if not given and (rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * variant.threads):
         variant = variant._replace(sheets=1)
         columns, rows = _cut(windows, p, variant, share)
     if not rows * columns:
@@ -168,21 +172,27 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
         _pitch(across, p, variant, columns),
         pixels.held_for(target.dtype).itemsize,
     )
-    sheet_rows, (row_table, column_table) = -(-entries // variant.sheets), tile.tables()
-    first = _pass(pitch // variant.width, entries, p.source_row * down.dilation[0], row_table, entries, held_size)
+    sheet_rows, (row_table, column_table) = -(-entries // variant.sheets), variant.tables
+    first = _pass(
+        variant.threads, pitch // variant.width, entries, p.source_row * down.dilation[0], row_table, entries, held_size
+    )
     tap_step = p.pixel_step * across.dilation[0] * held_size if across.taps > 1 else 0
-    second = _pass(columns * p.channels, sheet_rows, tap_step, column_table, columns, held_size)
+    second = _pass(variant.threads, columns * p.channels, sheet_rows, tap_step, column_table, columns, held_size)
     runs, lines = _prefetched(down, p, rows, planes, pitch * size)
 
     tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
-    places, all_stacks = tiles_across * tiles_down, p.images * stacks
-    turns = _evenly(all_stacks, min(max(int(places * all_stacks / (share * BUSY_BLOCKS * WAVES)), 1), MOST_TURNS))
     channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
     tiling = Tiling(
-        down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks), all_stacks, turns,
+        down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks),
         planes, divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows),
         divisor(lines), runs * lines, divisor(p.channels if channels_inner else columns), channels_inner,
         -p.channel_start * size,
     )  # fmt: skip
     items = max(first.items, second.items)
-    return Tiles(variant, tiling, places * -(-all_stacks // turns), min(items + -items % WARP, tile.THREADS))
+    threads = items + -items % WARP if items <= tile.MOST_THREADS and WIDEN else variant.threads
+    return Tiles(
+        variant,
+        tiling,
+        p.images * stacks * tiles_down * tiles_across,
+        threads if WIDEN else min(threads, items + -items % WARP),
+    )
