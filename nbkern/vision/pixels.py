@@ -87,7 +87,7 @@ def encoding(dtype: np.dtype, count: int) -> Function:
 
 @cache
 def finisher(source: np.dtype, target: np.dtype, count: int) -> Function:
-    """`finish(values, statistics)` gives the bits. What came from bytes is clamped, and if it becomes floats, normalized."""
+    """`finish(values, statistics)` gives the bits. Bytes are clamped, and normalized if they become floats."""
     held, encode = held_for(target), encoding(target, count)
     (black, white), lesser, greater = map(held.type, (0, _WHITE)), fmin(held), fmax(held)
     clamped, normalizes = source == UINT8, source != target

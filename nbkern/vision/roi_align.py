@@ -116,7 +116,7 @@ def _is_one_for_each_image(boxes: Any) -> bool:
     """As opposed to one array, written as nested lists."""
     if not isinstance(boxes, list | tuple):
         return False
-    first = next((each for each in boxes if not isinstance(each, list | tuple) or len(each)), [[]])
+    first: Any = next((each for each in boxes if not isinstance(each, list | tuple) or len(each)), [[]])
     return np.iterable(first[0]) if isinstance(first, list | tuple) else getattr(first, "shape", ()) not in _NOT_A_TABLE
 
 
