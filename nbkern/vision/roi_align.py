@@ -28,10 +28,10 @@ from nbkern.vision.roi_kernel import Regions, Variant, kernel
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
-MOST_BAND = 1
+FEWEST_THREADS = 128
+WHOLE = True
 PREFETCHED_BYTES = 8 << 20
 BUSY_THREADS = 1024
-WAVES = 4
 _MOST_SAMPLES = 1024
 _NOT_A_TABLE = (), (4,), (5,)
 _LONGEST = 1 << 24
@@ -58,19 +58,24 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     step = lanes * together
     plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
     packs = _power_within(min(MOST_CHANNELS // together, channels // step, plenty))
+    packs = packs if 0 <= source.strides[1] < 1 << 31 else 1
     if step == 1:
         lanes = team = min(TEAM, packs)
-    bands = -(-rows // max(min(MOST_BAND, int(plenty / packs / WAVES)), 1))
     padded = columns + -columns % min(WARP // team, _power_within(2 * columns - 1)) if team > 1 else columns
-    threads, slices = count * bands * padded * lanes, -(-channels // (packs * step))
-    block = min(roi_kernel.THREADS, threads + -threads % WARP)
+    threads, slices = count * rows * padded * lanes, -(-channels // (packs * step))
+    box = rows * padded * lanes
+    block = (
+        box
+        if WHOLE and FEWEST_THREADS <= box <= roi_kernel.THREADS and box % WARP == 0
+        else min(FEWEST_THREADS, threads + -threads % WARP)
+    )
     blocks, lines = -(-threads // block), -(-packs * height * width * source.dtype.itemsize // LINE_BYTES)
     covered = count * rows * columns * 16 >= 2 * images * height * width
     fetches = covered and source.follows(range(4)) and images * lines * LINE_BYTES <= PREFETCHED_BYTES
     fetched = (divisor(lines), images * lines, -(-images * lines // blocks)) if fetches else (divisor(1), 0, 0)
     regions = Regions(
-        threads, divisor(blocks), divisor(lanes), divisor(padded), divisor(bands), -(-rows // bands), rows, columns,
-        channels, packs * step, step * source.strides[1], step * target.strides[1], *fetched, images, height, width,
+        threads, divisor(blocks), divisor(lanes), divisor(padded), divisor(rows), columns,
+        channels, packs * step, step, source.strides[1] * (packs > 1), *fetched, images, height, width,
         boxes.strides[0], boxes.strides[1], boxes.shape[1] == 5, options.scale, 0.5 * options.aligned,
         -math.inf if options.aligned else 1, options.samples,
     )  # fmt: skip

@@ -1,4 +1,4 @@
-"""A thread goes down a column of a box's bins with many channels, so that it locates each sample once for them all."""
+"""A thread makes one bin of one box for many channels, so that it locates each sample once for them all."""
 
 from functools import cache
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from numba import cuda
 
 from nbkern.dtypes import INT32, computed_as
 from nbkern.intrinsics.barriers import take_turn
-from nbkern.intrinsics.bits import from_bits, i32
+from nbkern.intrinsics.bits import from_bits, i32, u32
 from nbkern.intrinsics.convert import truncate
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import add_scaled, added, fmax, fmin, library, quick_inverse, times
@@ -22,7 +22,7 @@ from nbkern.runtime.kernel import Kernel
 from nbkern.vision.addresses import Strides, far, progression, split
 from nbkern.vision.pixels import encoding
 
-THREADS = 128
+THREADS = 256
 REGISTERS = 72
 _FEW_SAMPLES = 8
 
@@ -46,16 +46,14 @@ class Regions(NamedTuple):
     """The threads of a bin."""
     padded_columns: Divisor
     """With teams, a warp has whole rows of bins, because each further row of pixels costs a load another cycle."""
-    bands: Divisor
-    band: Int32
-    """The rows of bins that a thread takes."""
-    rows: Int32
+    rows: Divisor
     columns: Int32
     channels: Int32
     slice: Int32
-    source_pack: Int64
-    target_pack: Int64
-    """From one of a thread's packs to the next."""
+    step: Int32
+    """The channels from one of a thread's packs to the next."""
+    channel_stride: Int32
+    """Of the source. With two 32-bit factors, each address takes one instruction."""
     lines: Divisor
     all_lines: Int32
     block_lines: Int32
@@ -157,7 +155,7 @@ def _column_adder(variant: Variant, sample: Function) -> Function:
                 if taken < bin[2]:
                     upcoming, above, below = sample(bins, bin, taken)
             if weight != zero:
-                bits = flatten(read(places(address + far(row, row_stride), r.source_pack)))
+                bits = flatten(read(places(address + far(row, row_stride), u32(r.step) * u32(r.channel_stride))))
                 values = add_scaled(values, decode(bits), x_weight * weight)
         return values
 
@@ -186,7 +184,7 @@ def kernel(variant: Variant) -> Kernel:
         index = i32(block * cuda.blockDim.x + cuda.threadIdx.x)
         rest, lane = split(min(index, i32(r.size - 1)), r.lanes)
         rest, x = split(rest, r.padded_columns)
-        box, band = split(rest, r.bands)
+        box, y = split(rest, r.rows)
         member, lane = (lane, i32(0)) if team > 1 else (i32(0), lane)
         # The last slice overlaps the one before, so that no channel needs a check.
         channel = i32(min(i32(part * r.slice), i32(r.channels - r.slice)) + lane * together)
@@ -205,25 +203,27 @@ def kernel(variant: Variant) -> Kernel:
         )
         finite = left * zero + top * zero + right * zero + bottom * zero == zero
         valid = finite & (image >= zero) & (i32(whole(image)) < r.images)
-        down, across = divide(top, bottom, r.rows, r.height, r), divide(left, right, r.columns, r.width, r)
-        wide, factor = locate(across, x, r), down[3] * across[3] if valid else nan
-        taps = i32(2 * wide[2] if valid & present else 0)
+        down, across = divide(top, bottom, r.rows[0], r.height, r), divide(left, right, r.columns, r.width, r)
+        tall, wide, values, tap = locate(down, y, r), locate(across, x, r), nothing, member
+        plane = words[0] + far(whole(image), source.image) + far(channel, source.channel)
+        while tap < i32(2 * wide[2] if valid & present else 0):
+            column, this, following = sample(across, wide, tap >> 1)
+            weight, address = following if tap & 1 else this, plane + far(column + (tap & 1), source.column)
+            if weight != zero:
+                values = add_column(values, down, tall, address, weight, source.row, r)
+            tap = i32(tap + team)
 
-        plane, y = words[0] + far(whole(image), source.image) + far(channel, source.channel), i32(band * r.band)
-        to = words[2] + far(box, target.image) + far(channel, target.channel) + far(x, target.column)
-        to, end = to + far(member * kept, r.target_pack), i32(y + r.band)
-        while y < end:
-            tall, values, tap = locate(down, y, r), nothing, member
-            while tap < taps and y < r.rows:
-                column, this, following = sample(across, wide, tap >> 1)
-                weight, address = following if tap & 1 else this, plane + far(column + (tap & 1), source.column)
-                if weight != zero:
-                    values = add_column(values, down, tall, address, weight, source.row, r)
-                tap = i32(tap + team)
-            results = in_packs((encode(times(scatter(values, member), factor)),))
-            if present and y < r.rows:
-                put_all(places(to + far(y, target.row), r.target_pack), results)
-            y = i32(y + 1)
+        results = in_packs((encode(times(scatter(values, member), down[3] * across[3] if valid else nan)),))
+        to = (
+            words[2]
+            + far(box, target.image)
+            + far(channel, target.channel)
+            + far(y, target.row)
+            + far(x, target.column)
+        )
+        if present:
+            stride = far(r.step, target.channel)
+            put_all(places(to + far(member * kept, stride), stride), results)
 
     fixed = [record_type(each, held) for each in (Regions, Strides, Strides)]
     return Kernel(align_regions, 3, fixed, THREADS, REGISTERS)

@@ -12,6 +12,8 @@ from nbkern.vision.windows.axis import Axis, Filter
 MOST_THREADS = 256
 LEAN = 256, 32, 16 << 10
 ROOMY = 128, 56, 16 << 10
+STAGING = 256, 48, 16 << 10
+STAGE_BYTES = 13 << 10
 MOST_SHEETS = 8
 SPARE_BYTES = 16
 """After each sheet is the filter's identity, which stands in for the taps that a window lacks."""
@@ -38,18 +40,19 @@ class Variant(NamedTuple):
     sheets: int
     """The rows that it takes at once in the second. Each is in its own part of shared memory, at a constant offset."""
     lean: bool
+    staged: bool
 
     @property
     def threads(self) -> int:
-        return (LEAN if self.lean else ROOMY)[0]
+        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[0]
 
     @property
     def registers(self) -> int:
-        return (LEAN if self.lean else ROOMY)[1]
+        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[1]
 
     @property
     def sheet_bytes(self) -> int:
-        return (LEAN if self.lean else ROOMY)[2] // self.sheets
+        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[2] // self.sheets
 
     @property
     def tables(self) -> tuple[int, int]:
@@ -117,6 +120,10 @@ class Tiling(NamedTuple):
     inner: Divisor
     """The second pass's lanes are columns and channels, in the order of the result's memory."""
     channels_inner: Int32
+    stage_row: Int32
+    """The stride of the staged rows. It is the result's, or differs by whole packs."""
+    stage_packs: Divisor
+    """In each run of the result, which is a row or the whole tile."""
     source_start: Int64
     target_start: Int64 = 0
     first_block: Int32 = 0

@@ -24,11 +24,11 @@ from nbkern.vision.windows import tile
 from nbkern.vision.windows.axis import Filter, bounds
 from nbkern.vision.windows.rules import rule
 from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Tiling, Variant, store_entry
-from nbkern.vision.windows.tile_passes import along_the_rows, down_the_columns
+from nbkern.vision.windows.tile_passes import along_the_rows, down_the_columns, out_in_packs
 
 
 def _tabulator(variant: Variant) -> Function:
-    kind, _, target, *_, breadth, sheets, _ = variant
+    kind, _, target, *_, breadth, sheets, _, _ = variant
     held, (row_table, column_table), spare = pixels.held_for(target), variant.tables, variant.sheet_bytes
     (locate, weight, *_), inverse, narrow = rule(kind, target), quick_inverse(held), as_plain(INT32)
     get, put, zero, identity = shared_load(held, 1), shared_store(held, 1), held.type(0), (held.type(kind.identity),)
@@ -102,6 +102,7 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
     """If `listed`, each image has its own tiling, in a table. Two more words give it, and the image of each block."""
     tabulate, first_pass, second_pass = _tabulator(variant), down_the_columns(variant), along_the_rows(variant)
     size, together, picks = variant.source.itemsize, variant.together, variant.kind is Filter.GREATEST
+    staged, third_pass = variant.staged, out_in_packs(variant)
     tiling = record_type(Tiling, pixels.held_for(variant.target))
     # Each stage reads a table's fields anew, or they would all hold registers throughout.
     tiling_of = record_reader(tiling) if listed else device(lambda itself: itself)
@@ -127,6 +128,9 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
         first_pass(tiling_of(described), shared, source, i32(a.row_length - left), rows)
         cuda.syncthreads()
         second_pass(tiling_of(described), shared, words, target, plane, rows, columns)
+        if staged:
+            cuda.syncthreads()
+            third_pass(t, shared, target, rows, columns)
 
     count = pixels.word_count(variant.source, variant.target) + 2 * listed
     read_image, record_bytes = load(4, 1), packer(tiling).size
@@ -142,5 +146,10 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
 
     function, fixed = (listed_window_tiles, ()) if listed else (window_tiles, (tiling,))
     return Kernel(
-        function, count, fixed, tile.MOST_THREADS, variant.registers, shared=variant.tables[1] + tile.TABLE_BYTES
+        function,
+        count,
+        fixed,
+        tile.MOST_THREADS,
+        variant.registers,
+        shared=variant.tables[1] + tile.TABLE_BYTES + variant.staged * tile.STAGE_BYTES,
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 from numba import cuda
 
+from nbkern.dtypes import unsigned
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import PACK_BYTES, store
@@ -17,7 +18,7 @@ from nbkern.vision import pixels
 from nbkern.vision.addresses import far, only_if, progression, split, stepped
 from nbkern.vision.windows.axis import Filter
 from nbkern.vision.windows.rules import rule
-from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Variant, load_entry
+from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, TABLE_BYTES, Variant, load_entry
 
 
 def down_the_columns(variant: Variant) -> Function:
@@ -68,7 +69,7 @@ def down_the_columns(variant: Variant) -> Function:
 
 def _row_combiner(variant: Variant) -> tuple[Function, Function]:
     """`prepare` gives what does not change down a column. `combine` gives the values of a row in each sheet."""
-    kind, _, target, *_, breadth, sheets, _ = variant
+    kind, _, target, *_, breadth, sheets, _, _ = variant
     held, gather, spare = pixels.held_for(target), rule(kind, target).gather, variant.sheet_bytes
     weighted, has_zeros, each_tap = kind.weighted, kind is Filter.CUBIC, tuple(range(breadth))
     get, (zero, one), nothing = shared_load(held, 1), map(held.type, (0, 1)), (held.type(kind.identity),) * sheets
@@ -102,7 +103,7 @@ def _row_combiner(variant: Variant) -> tuple[Function, Function]:
 
 
 def along_the_rows(variant: Variant) -> Function:
-    kind, source, target, *_, sheets, _ = variant
+    kind, source, target, *_, sheets, _, staged = variant
     (prepare, combine), held, table = _row_combiner(variant), pixels.held_for(target), variant.tables[1]
     divided, convert, held_size, weighted = rule(kind, target).divided, as_plain(held), held.itemsize, kind.weighted
     finish, statistics = (
@@ -115,7 +116,13 @@ def along_the_rows(variant: Variant) -> Function:
     def write(sheet: Any, value: Any, to: Any, scaling: Any, apart: Any, left: Any) -> None:
         put(to, finish((value,), scaling), i32(sheet * apart) < left)
 
-    write_all = repeat(write, 3)
+    stage, keep, size = variant.tables[1] + TABLE_BYTES, shared_store(unsigned(target.itemsize), 1), target.itemsize
+
+    @device
+    def put_aside(sheet: Any, value: Any, place: Any, scaling: Any, stride: Any) -> None:
+        keep(u32(place + sheet * stride), stage, finish((value,), scaling))
+
+    write_all, put_all_aside = repeat(write, 3), repeat(put_aside, 2)
 
     @device
     def second_pass(t: Any, shared: Any, words: Any, address: Any, plane: Any, rows: Any, columns: Any) -> None:
@@ -134,10 +141,49 @@ def along_the_rows(variant: Variant) -> Function:
                     stay_rolled()
                     values = combine(prepared, t, row)
                     values = values if weighted else divided(values, convert(counted))
-                    write_all(
-                        each_sheet, values, rows_from(to, far(apart, a.target_row)), scaling, apart, i32(rows - row)
-                    )
+                    if staged:
+                        aside = u32(shared + (address & PACK_BYTES - 1) + row * t.stage_row + lane * size)
+                        put_all_aside(each_sheet, values, aside, scaling, i32(apart * t.stage_row))
+                    else:
+                        rows_to = rows_from(to, far(apart, a.target_row))
+                        write_all(each_sheet, values, rows_to, scaling, apart, i32(rows - row))
                     row, to = i32(row + p.groups), to + far(p.groups, a.target_row)
             item = i32(item + cuda.blockDim.x)
 
     return second_pass
+
+
+def out_in_packs(variant: Variant) -> Function:
+    """Writes a staged tile. Stores that cover only part of a sector take the L2 cache twice as long."""
+    size, stage = variant.target.itemsize, variant.tables[1] + TABLE_BYTES
+    get_pack, put_pack, get, put = (
+        shared_load(unsigned(4), 4),
+        store(4, 4),
+        shared_load(unsigned(size), 1),
+        store(size, 1),
+    )
+
+    @device
+    def third_pass(t: Any, shared: Any, address: Any, rows: Any, columns: Any) -> None:
+        item, a, length = i32(cuda.threadIdx.x), t.arrays, i32(columns * t.arrays.channels * size)
+        runs, length = (i32(1), i32(rows * length)) if length == a.target_row else (rows, length)
+        while item < i32(runs * t.stage_packs[0]):
+            stay_rolled()
+            run, pack = split(item, t.stage_packs)
+            start, first = (
+                address + far(run, a.target_row),
+                u32(shared + stage + (address & PACK_BYTES - 1) + run * t.stage_row),
+            )
+            at = i32(pack * PACK_BYTES - (first & PACK_BYTES - 1))
+            end = i32(at + PACK_BYTES)
+            if at >= 0 and end <= length:
+                put_pack(start + at, get_pack(u32(first + at)))
+            else:
+                at = max(at, i32(0))
+                while at < min(end, length):
+                    stay_rolled()
+                    put(start + at, get(u32(first + at)))
+                    at = i32(at + size)
+            item = i32(item + cuda.blockDim.x)
+
+    return third_pass

@@ -23,9 +23,10 @@ MOST_INPUT_BYTES = 32 << 10
 """Of a tile. Those that have been prefetched must all stay in the L2 cache."""
 SPECIALIZED_ELEMENTS = 1 << 16
 """With fewer, the launch takes longer than the work, and one kernel serves all shapes."""
+LARGE = 4096
 BUSY_BLOCKS = 8
 """They fill a multiprocessor."""
-WIDEN = True
+STAGE = lambda size, row, ratio: row % 32 and ratio >= 1
 _REACH = 1 << 31
 
 
@@ -74,20 +75,35 @@ def _planes(source: Layout, target: Layout) -> Planes:
 def general_variant(windows: Windows, source: Layout, target: Layout, sheets: int) -> Variant:
     """For any alignment and any number of taps."""
     width = PACK_BYTES // pixels.held_for(target.dtype).itemsize
-    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets, False)
+    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets, False, False)
 
 
-def _variant(windows: Windows, source: Layout, target: Layout, p: Planes) -> Variant:
+def _variant(windows: Windows, source: Layout, target: Layout, p: Planes, share: float) -> Variant:
     general, size = general_variant(windows, source, target, 1), source.dtype.itemsize
     if max(source.size, target.size) < SPECIALIZED_ELEMENTS:
         return general
     start = source.phase - p.channel_start * size
     together = pixels.pack_width(size, start, p.source_image, p.source_plane, p.source_row, p.row_length * size)
     breadth = next((each for each in UNROLLED_TAPS if each >= max(windows.down.taps, windows.across.taps)), 0)
-    lean = bool(breadth) and source.dtype == target.dtype and source.size >= target.size
+    large = max(source.size, target.size) > share * BUSY_BLOCKS * LARGE
+    lean = large and bool(breadth) and source.dtype == target.dtype and source.size >= target.size
+    out_size = target.dtype.itemsize
+    in_runs = p.target_column == p.channels * out_size and (p.channels == 1 or p.target_channel == out_size)
+    staged = bool(
+        large
+        and in_runs
+        and p.target_row > 0
+        and STAGE(out_size, p.target_row | target.phase, target.nbytes / source.nbytes)
+    )
     width, sheets = max(together, general.width), 8 if 0 < breadth < 3 else 4
     return general._replace(
-        width=width, together=together, depth=breadth or general.depth, breadth=breadth, sheets=sheets, lean=lean
+        width=width,
+        together=together,
+        depth=breadth or general.depth,
+        breadth=breadth,
+        sheets=sheets,
+        lean=lean,
+        staged=staged,
     )
 
 
@@ -106,6 +122,11 @@ def _pitch(across: Axis, p: Planes, variant: Variant, columns: int) -> int:
 
 def _row_taps(down: Axis, variant: Variant) -> int:
     return down.taps + -down.taps % variant.depth
+
+
+def _stage_row(p: Planes, variant: Variant, columns: int) -> int:
+    size = columns * p.channels * variant.target.itemsize
+    return size + (p.target_row - size) % PACK_BYTES
 
 
 def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[int, int]:
@@ -128,9 +149,15 @@ def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[i
     room = max(int(min(everything / (share * BUSY_BLOCKS), MOST_INPUT_BYTES / read)), LEAST_VALUES)
     room = min(room, sheet * variant.sheets)
     widest = min(max(room // min(LEAST_ROWS, all_rows), pitch(LEAST_COLUMNS)), sheet)
+    if variant.staged:
+        most_columns = min(most_columns, (tile.STAGE_BYTES // LEAST_ROWS - 2 * PACK_BYTES) // p.target_column)
     columns = bisect.bisect(range(1, min(across.outputs, most_columns) + 1), widest, key=pitch)
     columns = columns and _evenly(across.outputs, columns, WARP)
     rows = max(room // pitch(columns or 1), 1)
+    if variant.staged and columns:
+        rows = min(
+            rows, (tile.STAGE_BYTES - PACK_BYTES) // _stage_row(p, variant, columns) // variant.sheets * variant.sheets
+        )
     return columns, min(rows, most_rows, all_rows, sheet // pitch(columns or 1) * variant.sheets)
 
 
@@ -159,7 +186,7 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
         or max(2 * reach, 2 * p.images * p.planes) >= _REACH
     ):
         return None
-    variant = given or _variant(windows, source, target, p)
+    variant = given or _variant(windows, source, target, p, share)
     columns, rows = _cut(windows, p, variant, share)
     if not given and (rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * variant.threads):
         variant = variant._replace(sheets=1)
@@ -182,17 +209,15 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
 
     tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
     channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
+    stage_row = _stage_row(p, variant, columns)
+    run = stage_row * (entries if columns * p.target_column == p.target_row else 1)
     tiling = Tiling(
         down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks),
         planes, divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows),
         divisor(lines), runs * lines, divisor(p.channels if channels_inner else columns), channels_inner,
-        -p.channel_start * size,
+        stage_row, divisor(run // PACK_BYTES + 2), -p.channel_start * size,
     )  # fmt: skip
     items = max(first.items, second.items)
-    threads = items + -items % WARP if items <= tile.MOST_THREADS and WIDEN else variant.threads
     return Tiles(
-        variant,
-        tiling,
-        p.images * stacks * tiles_down * tiles_across,
-        threads if WIDEN else min(threads, items + -items % WARP),
+        variant, tiling, p.images * stacks * tiles_down * tiles_across, min(items + -items % WARP, variant.threads)
     )
