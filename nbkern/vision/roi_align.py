@@ -29,8 +29,7 @@ MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
 FEWEST_THREADS = 128
-WHOLE = True
-PREFETCHED_BYTES = 8 << 20
+PREFETCHED_BYTES = 16 << 20
 BUSY_THREADS = 1024
 _MOST_SAMPLES = 1024
 _NOT_A_TABLE = (), (4,), (5,)
@@ -66,7 +65,7 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     box = rows * padded * lanes
     block = (
         box
-        if WHOLE and FEWEST_THREADS <= box <= roi_kernel.THREADS and box % WARP == 0
+        if FEWEST_THREADS <= box <= roi_kernel.THREADS and box % WARP == 0
         else min(FEWEST_THREADS, threads + -threads % WARP)
     )
     blocks, lines = -(-threads // block), -(-packs * height * width * source.dtype.itemsize // LINE_BYTES)

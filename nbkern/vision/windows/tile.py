@@ -12,8 +12,8 @@ from nbkern.vision.windows.axis import Axis, Filter
 MOST_THREADS = 256
 LEAN = 256, 32, 16 << 10
 ROOMY = 128, 56, 16 << 10
-STAGING = 256, 48, 16 << 10
-STAGE_BYTES = 13 << 10
+STAGING = 256, 48, 24 << 10
+STAGE_BYTES = 18 << 10
 MOST_SHEETS = 8
 SPARE_BYTES = 16
 """After each sheet is the filter's identity, which stands in for the taps that a window lacks."""
@@ -117,6 +117,8 @@ class Tiling(NamedTuple):
     lines: Divisor
     """In each run of bytes to prefetch."""
     all_lines: Int32
+    lead: Int32
+    """How many blocks ahead."""
     inner: Divisor
     """The second pass's lanes are columns and channels, in the order of the result's memory."""
     channels_inner: Int32

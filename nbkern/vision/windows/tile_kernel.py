@@ -85,15 +85,27 @@ def _tabulator(variant: Variant) -> Function:
 
 
 @device
-def _send_for(t: Any, source: Any, y: Any, picks: Any) -> None:
+def _place(t: Any, block: Any, picks: Any) -> Any:
+    """A block's image, its first plane, row and column of the result, and the first pixel of a row that it reads."""
+    rest, x = split(block, t.tiles_across)
+    rest, y = split(rest, t.tiles_down)
+    image, plane = split(rest, t.stacks)
+    x = i32(x * t.columns)
+    return image, i32(plane * t.planes), i32(y * t.rows[0]), x, max(bounds(t.across, x, picks)[0], i32(0))
+
+
+@device
+def _send_for(t: Any, address: Any, block: Any, size: Any, picks: Any) -> None:
     """The last warp starts a tile's input on its way. The first pass has too few loads to keep memory busy."""
-    item = i32(cuda.blockDim.x - 1 - cuda.threadIdx.x)
-    if item < WARP:
+    item, a = i32(cuda.blockDim.x - 1 - cuda.threadIdx.x), t.arrays
+    if item < WARP and block < cuda.gridDim.x:
+        image, plane, y, _, left = _place(t, block, picks)
+        start = address + far(image, a.source_image) + far(plane, a.source_plane) + u32(left * a.pixel_step * size)
         top = max(bounds(t.down, y, picks)[0], i32(0))
         while item < t.all_lines:
             stay_rolled()
             run, line = split(item, t.lines)
-            prefetch(source + u32((top + run) * t.arrays.source_row + line * LINE_BYTES), 1)
+            prefetch(start + u32((top + run) * a.source_row + line * LINE_BYTES), 1)
             item = i32(item + WARP)
 
 
@@ -110,17 +122,15 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
     @device
     def make_tile(words: Any, described: Any) -> None:
         t, shared = tiling_of(described), shared_start()
-        rest, x = split(cuda.blockIdx.x - t.first_block, t.tiles_across)
-        rest, y = split(rest, t.tiles_down)
-        image, plane = split(rest, t.stacks)
-        x, y, plane, a = i32(x * t.columns), i32(y * t.rows[0]), i32(plane * t.planes), t.arrays
+        block, a = i32(cuda.blockIdx.x - t.first_block), t.arrays
+        _send_for(t, words[SOURCE] + t.source_start, i32(block + t.lead), size, picks)
+        image, plane, y, x, left = _place(t, block, picks)
         rows = i32(min(i32(t.rows[0]), i32(t.down.outputs - y)) * min(t.planes, i32(a.planes - plane)))
         columns = min(t.columns, i32(t.across.outputs - x))
-        left = i32(max(bounds(t.across, x, picks)[0], i32(0)) * a.pixel_step & -together)
+        left = i32(left * a.pixel_step & -together)
         source = words[SOURCE] + t.source_start + far(image, a.source_image) + far(plane, a.source_plane)
         target = words[TARGET] + t.target_start + far(image, a.target_image) + far(plane, a.target_plane)
         source, target = source + u32(left * size), target + far(y, a.target_row) + far(x, a.target_column)
-        _send_for(t, source, y, picks)
         tabulate(t, shared, x, y, left, rows, columns)
         if not listed:
             take_turn()

@@ -26,7 +26,9 @@ SPECIALIZED_ELEMENTS = 1 << 16
 LARGE = 4096
 BUSY_BLOCKS = 8
 """They fill a multiprocessor."""
-STAGE = lambda size, row, ratio: row % 32 and ratio >= 1
+STAGE = 2
+LEAD = 4
+LEAD_RATIO = 2
 _REACH = 1 << 31
 
 
@@ -93,7 +95,8 @@ def _variant(windows: Windows, source: Layout, target: Layout, p: Planes, share:
         large
         and in_runs
         and p.target_row > 0
-        and STAGE(out_size, p.target_row | target.phase, target.nbytes / source.nbytes)
+        and (p.target_row | target.phase) % 32
+        and target.nbytes >= STAGE * source.nbytes
     )
     width, sheets = max(together, general.width), 8 if 0 < breadth < 3 else 4
     return general._replace(
@@ -209,12 +212,20 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
 
     tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
     channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
+    lead = (
+        int(LEAD * share)
+        if not given
+        and target.nbytes >= LEAD_RATIO * source.nbytes
+        and p.images * stacks * tiles_down * tiles_across > 4 * BUSY_BLOCKS * share
+        else 0
+    )
     stage_row = _stage_row(p, variant, columns)
     run = stage_row * (entries if columns * p.target_column == p.target_row else 1)
     tiling = Tiling(
         down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks),
         planes, divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows),
-        divisor(lines), runs * lines, divisor(p.channels if channels_inner else columns), channels_inner,
+        divisor(lines), runs * lines, lead,
+        divisor(p.channels if channels_inner else columns), channels_inner,
         stage_row, divisor(run // PACK_BYTES + 2), -p.channel_start * size,
     )  # fmt: skip
     items = max(first.items, second.items)
