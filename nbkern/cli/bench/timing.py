@@ -16,6 +16,8 @@ Clock = Callable[[Contender, int], float]
 
 _ROUNDS = 9
 _ROUND_SECONDS = 0.01
+_LONGEST_ROUND = 8
+"""Times that, for a peer that is far behind."""
 _FILLER_BYTES = 256 << 20
 
 
@@ -54,7 +56,7 @@ def race(contenders: dict[str, Contender], clock: Clock) -> dict[str, float]:
     """Each one's median. They take turns, in a changing order, so that drift in clocks and heat reaches all alike."""
     counts = {name: math.ceil(_ROUND_SECONDS / wall_clock(each, 2)) for name, each in contenders.items()}
     if clock is device_clock:  # equal runs, since a GPU slows as a run of heavy work goes on
-        counts = dict.fromkeys(counts, max(counts.values()))
+        counts = {name: min(max(counts.values()), _LONGEST_ROUND * own) for name, own in counts.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(_ROUNDS):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
