@@ -95,7 +95,7 @@ def vision():
     photographs, boxes = nk.empty((64, 375, 500, 3), "uint8"), nk.empty((999, 5))
     for i, (name, call) in enumerate(
         {
-            "bicubic": partial(nk.interpolate, planar, 128, mode="bicubic"),
+            "bicubic": partial(nk.interpolate, planar, 131, mode="bicubic"),
             "adaptive pooling": partial(nk.adaptive_avg_pool2d, planar, 5),
             "bilinear, channels last": partial(nk.interpolate, last, 99, mode="bilinear"),
             "pooling by teams": partial(nk.max_pool2d, last[:1], 28),

@@ -11,7 +11,7 @@ import nbkern as nk
 from nbkern.memory.walk import nest
 from nbkern.reference import vision as reference
 from nbkern.reference.accuracy import check
-from nbkern.vision.windows import direct, plan
+from nbkern.vision.windows import direct, plan, tile, tiling
 
 WINDOWED = "interpolate", "max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"
 
@@ -159,6 +159,18 @@ def test_arrays_of_many_tiles(name, shape, keywords, dtype):
     for channels_last in False, True:
         got = getattr(nk, name)(nk.copy(nk.to_device(x), channels_last=channels_last), **keywords)
         check(got[some], want)
+
+
+@pytest.mark.parametrize(("size", "layout"), [((5, 21), "offset"), ((3, 173), "plain"), ((5, 21), "window")])
+def test_staged_results(monkeypatch, size, layout):
+    monkeypatch.setattr(tiling, "SPECIALIZED_ELEMENTS", 0)
+    monkeypatch.setattr(tiling, "BUSY_BLOCKS", 1e-3)
+    x, out = noise((1, 2, 2, 5), "float16"), Placed(np.zeros((1, 2, *size), "f2"), layout)
+    chosen, real = [], plan.kernel
+    monkeypatch.setattr(plan, "kernel", lambda variant, listed: chosen.append(variant.budget) or real(variant, listed))
+    check(nk.interpolate(x, size, mode="bilinear", out=out.array), reference.interpolate(x, size, mode="bilinear"))
+    out.assert_untouched(outside_only=True)
+    assert chosen == [tile.STAGING]
 
 
 @pytest.mark.parametrize("arrange", [np.asarray, cases.channels_last])

@@ -137,15 +137,10 @@ def run_lane(job: int, lane: int, is_helper: int) -> int:
                     if i < inputs:
                         piece = _get(job, PIECES)
                         _copy(job, pinned, host, 0 if piece else size * staged, 0)
-                        while piece and _get(piece, 0) < host + size:
+                        while piece and _get(piece, 0) < host + size:  # `host` is then an offset into the upload
                             start, end = max(_get(piece, 0), host), min(_get(piece, 1), host + size)
-                            _copy(
-                                job,
-                                pinned + start - host,
-                                _get(piece, 2) + start - _get(piece, 0),
-                                max(end - start, 0),
-                                0,
-                            )
+                            source = _get(piece, 2) + start - _get(piece, 0)
+                            _copy(job, pinned + start - host, source, max(end - start, 0), 0)
                             piece += 3 * 8
                         _driver(job, COPY_UP, device, pinned, size, stream)
                     else:

@@ -161,7 +161,10 @@ class UploadStream(Stream):
 
 
 def upload_bytes(device: int, host: int, size: int, pieces: int = 0) -> None:
-    """Returns once the host memory may be reused. Later work on the current stream sees the data."""
+    """Returns once the host memory may be reused. Later work on the current stream sees the data.
+
+    `pieces` is the address of a table of places to gather from, in place of `host`.
+    """
     stream = current().stream
     pinned = not pieces and is_pinned(host, size)
     direct = not pieces and (pinned or size <= DIRECT_BYTES)

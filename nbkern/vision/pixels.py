@@ -38,6 +38,11 @@ def held_for(target: np.dtype) -> np.dtype:
     return FLOAT64 if target == FLOAT64 else FLOAT32
 
 
+def power_within(most: float) -> int:
+    """The greatest power of two, or else 1."""
+    return 1 << max(int(most), 1).bit_length() - 1
+
+
 def widest(most: int, itemsize: int, *multiples: int) -> int:
     """The most elements, halving from `most`, whose bytes divide all of these."""
     while most > 1 and any(each % (most * itemsize) for each in multiples):
@@ -46,7 +51,7 @@ def widest(most: int, itemsize: int, *multiples: int) -> int:
 
 
 def pack_width(itemsize: int, *multiples: int) -> int:
-    """The elements in one access. Pairs gain too little to have kernels of their own."""
+    """The elements in one access. Pairs are left out, so that there are fewer kernels."""
     width = widest(min(PACK_BYTES // itemsize, _MOST_TOGETHER), itemsize, *multiples)
     return 1 if width == 2 and itemsize < 8 else width
 

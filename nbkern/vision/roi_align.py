@@ -22,13 +22,14 @@ from nbkern.runtime.kernel import Launch
 from nbkern.vision import roi_kernel
 from nbkern.vision.addresses import Strides
 from nbkern.vision.images import batched, check_images, flag, new_images, pair, sides
-from nbkern.vision.pixels import pack_across_channels
+from nbkern.vision.pixels import pack_across_channels, power_within
 from nbkern.vision.roi_kernel import Regions, Variant, kernel
 
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
 FEWEST_THREADS = 128
+PIXELS_FOR_A_BIN = 8
 PREFETCHED_BYTES = 16 << 20
 BUSY_THREADS = 1024
 _MOST_SAMPLES = 1024
@@ -43,8 +44,14 @@ class _Options(NamedTuple):
     aligned: bool
 
 
-def _power_within(most: float) -> int:
-    return 1 << max(int(most), 1).bit_length() - 1
+def _prefetched(source: Layout, channels: int, bins: int, blocks: int) -> tuple[tuple[int, int, int], int, int]:
+    """Only if the boxes would read most of a slice anyway, and two slices fit the L2 cache."""
+    images, _, height, width = source.shape
+    lines = -(-channels * height * width * source.dtype.itemsize // LINE_BYTES)
+    worthwhile = bins * PIXELS_FOR_A_BIN >= images * height * width and images * lines * LINE_BYTES <= PREFETCHED_BYTES
+    if not (worthwhile and source.follows(range(4))):
+        return divisor(1), 0, 0
+    return divisor(lines), images * lines, -(-images * lines // blocks)
 
 
 @lru_cache(maxsize=1024)
@@ -56,22 +63,16 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
         lanes = min(channels // together, LINE_BYTES // (together * source.dtype.itemsize), WARP)
     step = lanes * together
     plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
-    packs = _power_within(min(MOST_CHANNELS // together, channels // step, plenty))
+    packs = power_within(min(MOST_CHANNELS // together, channels // step, plenty))
     packs = packs if 0 <= source.strides[1] < 1 << 31 else 1
     if step == 1:
         lanes = team = min(TEAM, packs)
-    padded = columns + -columns % min(WARP // team, _power_within(2 * columns - 1)) if team > 1 else columns
-    threads, slices = count * rows * padded * lanes, -(-channels // (packs * step))
-    box = rows * padded * lanes
-    block = (
-        box
-        if FEWEST_THREADS <= box <= roi_kernel.THREADS and box % WARP == 0
-        else min(FEWEST_THREADS, threads + -threads % WARP)
-    )
-    blocks, lines = -(-threads // block), -(-packs * height * width * source.dtype.itemsize // LINE_BYTES)
-    covered = count * rows * columns * 16 >= 2 * images * height * width
-    fetches = covered and source.follows(range(4)) and images * lines * LINE_BYTES <= PREFETCHED_BYTES
-    fetched = (divisor(lines), images * lines, -(-images * lines // blocks)) if fetches else (divisor(1), 0, 0)
+    padded = columns + -columns % min(WARP // team, power_within(2 * columns - 1)) if team > 1 else columns
+    box, slices = rows * padded * lanes, -(-channels // (packs * step))
+    threads, box_is_a_block = count * box, FEWEST_THREADS <= box <= roi_kernel.THREADS and box % WARP == 0
+    block = box if box_is_a_block else min(FEWEST_THREADS, threads + -threads % WARP)
+    blocks = -(-threads // block)
+    fetched = _prefetched(source, packs, count * rows * columns, blocks)
     regions = Regions(
         threads, divisor(blocks), divisor(lanes), divisor(padded), divisor(rows), columns,
         channels, packs * step, step, source.strides[1] * (packs > 1), *fetched, images, height, width,
@@ -80,15 +81,14 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     )  # fmt: skip
     variant = Variant(source.dtype, packs, together, team)
     fixed = regions, Strides(*source.strides), Strides(*target.strides)
-    return kernel(variant).configure(slices * regions.blocks[0], block, *fixed)
+    return kernel(variant).configure(slices * blocks, block, *fixed)
 
 
 def _boxes(call: Call, name: str, given: Any, images: int, indexed: bool, held: np.dtype) -> Array:
     boxes = call.array(name, given)
     boxes = boxes.reshape(0, 4) if boxes.shape == (0,) else boxes
-    if boxes.ndim != 2 or not (
-        (indexed and boxes.shape[1] == 5) or (boxes.shape[1] == 4 and (images == 1 or not len(boxes)))
-    ):
+    widths = {5: indexed, 4: images == 1 or not boxes.size}
+    if boxes.ndim != 2 or not widths.get(boxes.shape[1]):
         takes = f"(K, 5), a list of (L, 4), or (K, 4) for one image, and x has {images}" if indexed else "(L, 4)"
         raise ValueError(f"roi_align: {name} has shape {boxes.shape}; it takes {takes}")
     refuse_fp8("roi_align", [name], [boxes.dtype])

@@ -107,7 +107,12 @@ def _roi(shape: Sequence[int], count: int, longest: int, ratio: int = 2, last: b
 
 
 _FEATURES, _FRAMES, _PYRAMID = (32, 256, 64, 64), (32, 3, 720, 1280), (2, 256, 200, 272)
-_resampled, _pooled = partial(_rows, "Resampling"), partial(_rows, "Pooling")
+_NEAREST = "Resampling", "nearest 2x", "interpolate", {"scale_factor": 2}
+_NORMALIZE = "Resampling", "normalize", "normalize", {"mean": _MEAN, "std": _STD}
+_ADAPTIVE = "Pooling", "adaptive to 7 x 7", "adaptive_avg_pool2d", {"output_size": 7}
+_GLOBAL = "Pooling", "global", "adaptive_avg_pool2d", {"output_size": 1}
+_MAX = "Pooling", "max 3 x 3, stride 2", "max_pool2d", {"kernel_size": 3, "stride": 2, "padding": 1}
+_AVERAGE = "Pooling", "average 2 x 2", "avg_pool2d", {"kernel_size": 2}
 
 ROWS = [
     *_resized((128, 128), "bilinear", "float16", _FEATURES, of_floor=0.8),
@@ -116,18 +121,8 @@ ROWS = [
     *_resized((128, 128), "bicubic", "float16", _FEATURES)[:2],
     *_resized((384, 640), "bilinear", "float32", _FRAMES, antialias=True),
     _resized((384, 640), "bicubic", "float32", _FRAMES, antialias=True)[0],
-    *_resampled(
-        "nearest 2x", "interpolate", {"scale_factor": 2}, "float32", (16, 256, 64, 64), (17, 251, 61, 67), of_floor=0.93
-    ),
-    *_resampled(
-        "normalize",
-        "normalize",
-        {"mean": _MEAN, "std": _STD},
-        "float32",
-        (256, 3, 224, 224),
-        (255, 3, 223, 227),
-        of_floor=0.95,
-    ),
+    *_rows(*_NEAREST, "float32", (16, 256, 64, 64), (17, 251, 61, 67), of_floor=0.93),
+    *_rows(*_NORMALIZE, "float32", (256, 3, 224, 224), (255, 3, 223, 227), of_floor=0.95),
     _preprocess(256, 375, 500, 3, times_peer=10),
     _preprocess(255, 333, 499, 3, times_peer=10),
     _preprocess(256, 375, 500, 3, channels_last=True),
@@ -139,32 +134,8 @@ ROWS = [
     _roi(_PYRAMID, 2000, 28, last=True),
     _roi(_PYRAMID, 2000, 28, -1),
     _roi((1, *_PYRAMID[1:]), 100, 28),
-    *_pooled(
-        "adaptive to 7 x 7",
-        "adaptive_avg_pool2d",
-        {"output_size": 7},
-        "float32",
-        (64, 256, 60, 60),
-        (63, 255, 61, 59),
-        of_floor=0.8,
-    ),
-    *_pooled(
-        "global",
-        "adaptive_avg_pool2d",
-        {"output_size": 1},
-        "float16",
-        (512, 2048, 7, 7),
-        (255, 1023, 13, 15),
-        of_floor=0.8,
-    ),
-    *_pooled(
-        "max 3 x 3, stride 2",
-        "max_pool2d",
-        {"kernel_size": 3, "stride": 2, "padding": 1},
-        "float16",
-        (128, 64, 112, 112),
-        (127, 65, 113, 111),
-        of_floor=0.8,
-    ),
-    *_pooled("average 2 x 2", "avg_pool2d", {"kernel_size": 2}, "bfloat16", (128, 256, 56, 56)),
+    *_rows(*_ADAPTIVE, "float32", (64, 256, 60, 60), (63, 255, 61, 59), of_floor=0.8),
+    *_rows(*_GLOBAL, "float16", (512, 2048, 7, 7), (255, 1023, 13, 15), of_floor=0.8),
+    *_rows(*_MAX, "float16", (128, 64, 112, 112), (127, 65, 113, 111), of_floor=0.8),
+    *_rows(*_AVERAGE, "bfloat16", (128, 256, 56, 56)),
 ]

@@ -32,6 +32,7 @@ LANES = 8
 MOST_SIDE = 5
 """Of a window that is unrolled."""
 CHUNK = 2, 4
+"""The rows and columns that a thread loads at once, of any other."""
 SECOND_PACK_TAPS = 16
 """Up to so many, locating a window takes as long as combining it."""
 BUSY_THREADS = 1024
@@ -86,7 +87,7 @@ def plan_direct(windows: Windows, source: Layout, target: Layout, processors: in
     packs = -(-channels // (len(starts) * together))
     lengths = (packs, across.outputs, down.outputs) if inner else (across.outputs, down.outputs, packs)
 
-    team, most = 1, THREADS // (min(LANES, 1 << packs.bit_length() - 1) if inner else 1)
+    team, most = 1, THREADS // (min(LANES, pixels.power_within(packs)) if inner else 1)
     idle = processors * BUSY_THREADS / (images * packs * across.outputs * down.outputs)
     while team < most and taps > team * (2 * LEAST_SHARE if team < idle or not inner else MOST_SHARE):
         team *= 2
@@ -99,10 +100,8 @@ def plan_direct(windows: Windows, source: Layout, target: Layout, processors: in
 
     launches = []
     for piece in Nest((*lengths, images), tuple(map(tuple, np.eye(4, dtype=int).tolist())), (0,) * 4).pieces():
-        (a, b, c, image), teams = (
-            piece.offsets,
-            min(THREADS // team if variant.looped else THREADS // 2, piece.size + -piece.size % WARP),
-        )
+        a, b, c, image = piece.offsets
+        teams = min(THREADS // team if variant.looped else THREADS // 2, piece.size + -piece.size % WARP)
         first, second, third = map(divisor, (*piece.lengths, 1, 1)[:3])
         pack, column, row = (a, b, c) if inner else (c, a, b)
         members = divisor(members_across), team // members_across
@@ -140,16 +139,11 @@ def _kernel(variant: Variant) -> Kernel:
     kind, dtype, result, inner, starts, together, rows, columns, looped, teamed = variant
     held, count, weighted = pixels.held_for(result), len(starts) * together, kind.weighted
     locate, weight, gather, merge, divided = rule(kind, result)
-    (read, decode), write = (
-        pixels.reader(dtype, held, starts, together, kind.identity),
-        pixels.writer(result, starts, together),
-    )
+    read, decode = pixels.reader(dtype, held, starts, together, kind.identity)
+    write = pixels.writer(result, starts, together)
     finish, merge_team = pixels.finisher(dtype, result, count), _team_merger(merge, held, count)
-    statistics, inverse, early = (
-        pixels.statistics_reader(dtype, result),
-        quick_inverse(held),
-        weighted and not (looped or teamed),
-    )
+    statistics, inverse = pixels.statistics_reader(dtype, result), quick_inverse(held)
+    early = weighted and not looped  # then the weights are scaled, which are fewer than the results
     zero, nothing = held.type(0), (held.type(kind.identity),) * count
     each_row, each_column = tuple(range(rows)), tuple(range(columns))
     spread, packed, size = starts[-1] >= count, together > 1, dtype.itemsize
@@ -191,10 +185,8 @@ def _kernel(variant: Variant) -> Kernel:
         while True:
             y_weights, i = weights_of(each_row, j, j_step, down, tall), first_i
             while True:
-                x_weights, at = (
-                    weights_of(each_column, i, i_step, across, wide),
-                    start + far(j, row_step) + far(i, column_step),
-                )
+                x_weights = weights_of(each_column, i, i_step, across, wide)
+                at = start + far(j, row_step) + far(i, column_step)
                 bits = fetch_rows(each_row, y_weights, x_weights, at, steps, size if packed else source.channel, left)
                 weights, i = weights + total(y_weights) * total(x_weights), i32(i + columns * i_step)
                 shares = products(times(y_weights, inverse(weights)) if early else y_weights, x_weights)
@@ -210,9 +202,8 @@ def _kernel(variant: Variant) -> Kernel:
         if index < grid.size and member == 0:
             values = values if early else divided(values, weights if weighted else tall[2] * wide[2])
             stride = size if packed else target.channel
-            to = (
-                words[TARGET] + image * target.image + far(channel, stride) + far(y, target.row) + far(x, target.column)
-            )
+            to = words[TARGET] + image * target.image + far(channel, stride)
+            to += far(y, target.row) + far(x, target.column)
             write(to, stride, left, finish(values, statistics(words, channel)))
 
     fixed = [record_type(each, held) for each in (Axis, Axis, Strides, Strides, Grid)]

@@ -18,6 +18,7 @@ from nbkern.vision.windows.tile_kernel import kernel
 from nbkern.vision.windows.tiling import general_variant, tiles
 
 _SOURCE_START, _TARGET_START, _FIRST_BLOCK = -3, -2, -1
+"""A tiling's last fields, which depend on more than an image's layout."""
 _SHEETS = 4
 
 
@@ -51,15 +52,12 @@ def run_listed(
             plan_windows(windows, source, result[i : i + 1].layout, processors)(address, to, *words)
     if not rows:
         return
-    table, (starts, ends, blocks) = (
-        np.frombuffer(bytearray().join(rows), np.int64).reshape(len(rows), -1),
-        np.array(places).T,
-    )
+    table = np.frombuffer(bytearray().join(rows), np.int64).reshape(len(rows), -1)
+    starts, ends, blocks = np.array(places).T
     table[:, _SOURCE_START] += starts
     table[:, _TARGET_START], table[:, _FIRST_BLOCK] = ends, blocks.cumsum() - blocks
     image_of_block = np.repeat(np.arange(len(rows), dtype=np.uint32), blocks)
     both = upload_constant(np.concatenate([table.view(np.uint32).ravel(), image_of_block]))
     call.use("its table", both.owner, False)
-    kernel(variant, True).configure(len(image_of_block), variant.threads)(
-        0, 0, *words, both.address, both.address + table.nbytes
-    )
+    launch = kernel(variant, True).configure(len(image_of_block), variant.budget.threads)
+    launch(0, 0, *words, both.address, both.address + table.nbytes)

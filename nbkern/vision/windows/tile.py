@@ -10,10 +10,6 @@ from nbkern.intrinsics.shared import shared_load, shared_store
 from nbkern.vision.windows.axis import Axis, Filter
 
 MOST_THREADS = 256
-LEAN = 256, 32, 16 << 10
-ROOMY = 128, 56, 16 << 10
-STAGING = 256, 48, 24 << 10
-STAGE_BYTES = 18 << 10
 MOST_SHEETS = 8
 SPARE_BYTES = 16
 """After each sheet is the filter's identity, which stands in for the taps that a window lacks."""
@@ -23,6 +19,20 @@ ENTRY_BYTES = 16
 """Where its first pixel is, how many it has, where its result goes, and what an average is divided by."""
 
 load_entry, store_entry = shared_load(INT32, 4), shared_store(INT32, 4)
+
+
+class Budget(NamedTuple):
+    """Of a block."""
+
+    threads: int
+    registers: int
+    between: int
+    """Bytes, for the values between the passes."""
+    stage: int = 0
+    """Bytes. With any, the results wait there and go out in whole packs."""
+
+
+ROOMY, LEAN, STAGING = Budget(128, 56, 16 << 10), Budget(256, 32, 16 << 10), Budget(256, 48, 24 << 10, 18 << 10)
 
 
 class Variant(NamedTuple):
@@ -39,25 +49,20 @@ class Variant(NamedTuple):
     """The most rows and columns in a window if they are few enough to unroll, or else 0."""
     sheets: int
     """The rows that it takes at once in the second. Each is in its own part of shared memory, at a constant offset."""
-    lean: bool
-    staged: bool
-
-    @property
-    def threads(self) -> int:
-        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[0]
-
-    @property
-    def registers(self) -> int:
-        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[1]
+    budget: Budget
 
     @property
     def sheet_bytes(self) -> int:
-        return (STAGING if self.staged else LEAN if self.lean else ROOMY)[2] // self.sheets
+        return self.budget.between // self.sheets
 
     @property
     def tables(self) -> tuple[int, int]:
-        start = self.sheets * self.sheet_bytes + MOST_SHEETS * SPARE_BYTES
+        start = self.budget.between + MOST_SHEETS * SPARE_BYTES
         return start, start + TABLE_BYTES
+
+    @property
+    def stage(self) -> int:
+        return self.tables[1] + TABLE_BYTES
 
 
 class Planes(NamedTuple):
@@ -117,8 +122,6 @@ class Tiling(NamedTuple):
     lines: Divisor
     """In each run of bytes to prefetch."""
     all_lines: Int32
-    lead: Int32
-    """How many blocks ahead."""
     inner: Divisor
     """The second pass's lanes are columns and channels, in the order of the result's memory."""
     channels_inner: Int32

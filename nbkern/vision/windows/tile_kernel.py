@@ -28,7 +28,7 @@ from nbkern.vision.windows.tile_passes import along_the_rows, down_the_columns, 
 
 
 def _tabulator(variant: Variant) -> Function:
-    kind, _, target, *_, breadth, sheets, _, _ = variant
+    kind, _, target, *_, breadth, sheets, _ = variant
     held, (row_table, column_table), spare = pixels.held_for(target), variant.tables, variant.sheet_bytes
     (locate, weight, *_), inverse, narrow = rule(kind, target), quick_inverse(held), as_plain(INT32)
     get, put, zero, identity = shared_load(held, 1), shared_store(held, 1), held.type(0), (held.type(kind.identity),)
@@ -85,27 +85,15 @@ def _tabulator(variant: Variant) -> Function:
 
 
 @device
-def _place(t: Any, block: Any, picks: Any) -> Any:
-    """A block's image, its first plane, row and column of the result, and the first pixel of a row that it reads."""
-    rest, x = split(block, t.tiles_across)
-    rest, y = split(rest, t.tiles_down)
-    image, plane = split(rest, t.stacks)
-    x = i32(x * t.columns)
-    return image, i32(plane * t.planes), i32(y * t.rows[0]), x, max(bounds(t.across, x, picks)[0], i32(0))
-
-
-@device
-def _send_for(t: Any, address: Any, block: Any, size: Any, picks: Any) -> None:
+def _send_for(t: Any, source: Any, y: Any, picks: Any) -> None:
     """The last warp starts a tile's input on its way. The first pass has too few loads to keep memory busy."""
-    item, a = i32(cuda.blockDim.x - 1 - cuda.threadIdx.x), t.arrays
-    if item < WARP and block < cuda.gridDim.x:
-        image, plane, y, _, left = _place(t, block, picks)
-        start = address + far(image, a.source_image) + far(plane, a.source_plane) + u32(left * a.pixel_step * size)
+    item = i32(cuda.blockDim.x - 1 - cuda.threadIdx.x)
+    if item < WARP:
         top = max(bounds(t.down, y, picks)[0], i32(0))
         while item < t.all_lines:
             stay_rolled()
             run, line = split(item, t.lines)
-            prefetch(start + u32((top + run) * a.source_row + line * LINE_BYTES), 1)
+            prefetch(source + u32((top + run) * t.arrays.source_row + line * LINE_BYTES), 1)
             item = i32(item + WARP)
 
 
@@ -114,7 +102,7 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
     """If `listed`, each image has its own tiling, in a table. Two more words give it, and the image of each block."""
     tabulate, first_pass, second_pass = _tabulator(variant), down_the_columns(variant), along_the_rows(variant)
     size, together, picks = variant.source.itemsize, variant.together, variant.kind is Filter.GREATEST
-    staged, third_pass = variant.staged, out_in_packs(variant)
+    staged, third_pass = bool(variant.budget.stage), out_in_packs(variant)
     tiling = record_type(Tiling, pixels.held_for(variant.target))
     # Each stage reads a table's fields anew, or they would all hold registers throughout.
     tiling_of = record_reader(tiling) if listed else device(lambda itself: itself)
@@ -122,15 +110,17 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
     @device
     def make_tile(words: Any, described: Any) -> None:
         t, shared = tiling_of(described), shared_start()
-        block, a = i32(cuda.blockIdx.x - t.first_block), t.arrays
-        _send_for(t, words[SOURCE] + t.source_start, i32(block + t.lead), size, picks)
-        image, plane, y, x, left = _place(t, block, picks)
+        rest, x = split(cuda.blockIdx.x - t.first_block, t.tiles_across)
+        rest, y = split(rest, t.tiles_down)
+        image, plane = split(rest, t.stacks)
+        x, y, plane, a = i32(x * t.columns), i32(y * t.rows[0]), i32(plane * t.planes), t.arrays
         rows = i32(min(i32(t.rows[0]), i32(t.down.outputs - y)) * min(t.planes, i32(a.planes - plane)))
         columns = min(t.columns, i32(t.across.outputs - x))
-        left = i32(left * a.pixel_step & -together)
+        left = i32(max(bounds(t.across, x, picks)[0], i32(0)) * a.pixel_step & -together)
         source = words[SOURCE] + t.source_start + far(image, a.source_image) + far(plane, a.source_plane)
         target = words[TARGET] + t.target_start + far(image, a.target_image) + far(plane, a.target_plane)
         source, target = source + u32(left * size), target + far(y, a.target_row) + far(x, a.target_column)
+        _send_for(t, source, y, picks)
         tabulate(t, shared, x, y, left, rows, columns)
         if not listed:
             take_turn()
@@ -155,11 +145,5 @@ def kernel(variant: Variant, listed: bool) -> Kernel:
         make_tile(words, stepped(words[count - 2], image, record_bytes))
 
     function, fixed = (listed_window_tiles, ()) if listed else (window_tiles, (tiling,))
-    return Kernel(
-        function,
-        count,
-        fixed,
-        tile.MOST_THREADS,
-        variant.registers,
-        shared=variant.tables[1] + tile.TABLE_BYTES + variant.staged * tile.STAGE_BYTES,
-    )
+    shared_bytes = variant.stage + variant.budget.stage
+    return Kernel(function, count, fixed, tile.MOST_THREADS, variant.budget.registers, shared=shared_bytes)

@@ -1,4 +1,4 @@
-"""A tile's two passes: down the columns from memory into shared memory, and along the rows from there.
+"""A tile's passes: down the columns from memory into shared memory, and along the rows from there.
 
 The first reads whole rows in packs, whatever the windows are, and shrinks what the second has to pick from.
 """
@@ -18,7 +18,7 @@ from nbkern.vision import pixels
 from nbkern.vision.addresses import far, only_if, progression, split, stepped
 from nbkern.vision.windows.axis import Filter
 from nbkern.vision.windows.rules import rule
-from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, TABLE_BYTES, Variant, load_entry
+from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Variant, load_entry
 
 
 def down_the_columns(variant: Variant) -> Function:
@@ -69,7 +69,7 @@ def down_the_columns(variant: Variant) -> Function:
 
 def _row_combiner(variant: Variant) -> tuple[Function, Function]:
     """`prepare` gives what does not change down a column. `combine` gives the values of a row in each sheet."""
-    kind, _, target, *_, breadth, sheets, _, _ = variant
+    kind, _, target, *_, breadth, sheets, _ = variant
     held, gather, spare = pixels.held_for(target), rule(kind, target).gather, variant.sheet_bytes
     weighted, has_zeros, each_tap = kind.weighted, kind is Filter.CUBIC, tuple(range(breadth))
     get, (zero, one), nothing = shared_load(held, 1), map(held.type, (0, 1)), (held.type(kind.identity),) * sheets
@@ -103,7 +103,7 @@ def _row_combiner(variant: Variant) -> tuple[Function, Function]:
 
 
 def along_the_rows(variant: Variant) -> Function:
-    kind, source, target, *_, sheets, _, staged = variant
+    kind, source, target, *_, sheets, budget = variant
     (prepare, combine), held, table = _row_combiner(variant), pixels.held_for(target), variant.tables[1]
     divided, convert, held_size, weighted = rule(kind, target).divided, as_plain(held), held.itemsize, kind.weighted
     finish, statistics = (
@@ -116,7 +116,8 @@ def along_the_rows(variant: Variant) -> Function:
     def write(sheet: Any, value: Any, to: Any, scaling: Any, apart: Any, left: Any) -> None:
         put(to, finish((value,), scaling), i32(sheet * apart) < left)
 
-    stage, keep, size = variant.tables[1] + TABLE_BYTES, shared_store(unsigned(target.itemsize), 1), target.itemsize
+    stage, keep, size = variant.stage, shared_store(unsigned(target.itemsize), 1), target.itemsize
+    staged = bool(budget.stage)
 
     @device
     def put_aside(sheet: Any, value: Any, place: Any, scaling: Any, stride: Any) -> None:
@@ -154,8 +155,8 @@ def along_the_rows(variant: Variant) -> Function:
 
 
 def out_in_packs(variant: Variant) -> Function:
-    """Writes a staged tile. Stores that cover only part of a sector take the L2 cache twice as long."""
-    size, stage = variant.target.itemsize, variant.tables[1] + TABLE_BYTES
+    """Writes a staged tile. Stores that cover only part of a sector are much slower than whole ones."""
+    size, stage = variant.target.itemsize, variant.stage
     get_pack, put_pack, get, put = (
         shared_load(unsigned(4), 4),
         store(4, 4),

@@ -7,10 +7,11 @@ from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
 from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
 from nbkern.memory.layout import Layout, is_channels_last
+from nbkern.reduce.engine.geometry import SECTOR
 from nbkern.vision import pixels
 from nbkern.vision.windows import tile
 from nbkern.vision.windows.axis import Axis, Windows
-from nbkern.vision.windows.tile import ENTRY_BYTES, Pass, Planes, Tiling, Variant
+from nbkern.vision.windows.tile import ENTRY_BYTES, Budget, Pass, Planes, Tiling, Variant
 
 MOST_INTERLEAVED = 16
 """Elements from pixel to pixel. With more, a tile has too few pixels."""
@@ -23,12 +24,10 @@ MOST_INPUT_BYTES = 32 << 10
 """Of a tile. Those that have been prefetched must all stay in the L2 cache."""
 SPECIALIZED_ELEMENTS = 1 << 16
 """With fewer, the launch takes longer than the work, and one kernel serves all shapes."""
-LARGE = 4096
+TILE_ELEMENTS = 4096
+"""Roughly."""
 BUSY_BLOCKS = 8
 """They fill a multiprocessor."""
-STAGE = 2
-LEAD = 4
-LEAD_RATIO = 2
 _REACH = 1 << 31
 
 
@@ -55,17 +54,12 @@ def has_rows(source: Layout) -> bool:
 def _planes(source: Layout, target: Layout) -> Planes:
     """Unless it matters which channel a plane is, as many as can be are in one image."""
     (images, planes, height, width), (channels, pixel_step) = source.shape, _pixel(source)
-    (source_image, source_plane, source_row, _), (target_image, target_plane, target_row, column) = (
-        source.strides,
-        target.strides,
-    )
-    planes, backward = planes // channels, channels > 1 and source_plane < 0
-    if source.dtype == target.dtype and planes == 1:
+    source_image, source_plane, source_row, _ = source.strides
+    target_image, target_plane, target_row, column = target.strides
+    planes, backward, alike = planes // channels, channels > 1 and source_plane < 0, source.dtype == target.dtype
+    if alike and planes == 1:
         images, planes, source_plane, target_plane = 1, images, source_image, target_image
-    elif source.dtype == target.dtype and (source_image, target_image) == (
-        planes * source_plane,
-        planes * target_plane,
-    ):
+    elif alike and source_image == planes * source_plane and target_image == planes * target_plane:
         images, planes = 1, images * planes
     return Planes(
         images, planes, channels, (width - 1) * pixel_step + channels, pixel_step, -1 if backward else 1,
@@ -77,7 +71,17 @@ def _planes(source: Layout, target: Layout) -> Planes:
 def general_variant(windows: Windows, source: Layout, target: Layout, sheets: int) -> Variant:
     """For any alignment and any number of taps."""
     width = PACK_BYTES // pixels.held_for(target.dtype).itemsize
-    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets, False, False)
+    return Variant(windows.kind, source.dtype, target.dtype, width, 1, 4, 0, sheets, tile.ROOMY)
+
+
+def _budget(source: Layout, target: Layout, p: Planes, unrolled: bool, share: float) -> Budget:
+    if max(source.size, target.size) <= share * BUSY_BLOCKS * TILE_ELEMENTS:
+        return tile.ROOMY
+    size = target.dtype.itemsize
+    in_runs = p.target_column == p.channels * size and (p.channels == 1 or p.target_channel == size)
+    if in_runs and p.target_row > 0 and (p.target_row | target.phase) % SECTOR and target.nbytes >= 2 * source.nbytes:
+        return tile.STAGING
+    return tile.LEAN if unrolled and source.dtype == target.dtype and source.size >= target.size else tile.ROOMY
 
 
 def _variant(windows: Windows, source: Layout, target: Layout, p: Planes, share: float) -> Variant:
@@ -87,26 +91,13 @@ def _variant(windows: Windows, source: Layout, target: Layout, p: Planes, share:
     start = source.phase - p.channel_start * size
     together = pixels.pack_width(size, start, p.source_image, p.source_plane, p.source_row, p.row_length * size)
     breadth = next((each for each in UNROLLED_TAPS if each >= max(windows.down.taps, windows.across.taps)), 0)
-    large = max(source.size, target.size) > share * BUSY_BLOCKS * LARGE
-    lean = large and bool(breadth) and source.dtype == target.dtype and source.size >= target.size
-    out_size = target.dtype.itemsize
-    in_runs = p.target_column == p.channels * out_size and (p.channels == 1 or p.target_channel == out_size)
-    staged = bool(
-        large
-        and in_runs
-        and p.target_row > 0
-        and (p.target_row | target.phase) % 32
-        and target.nbytes >= STAGE * source.nbytes
-    )
-    width, sheets = max(together, general.width), 8 if 0 < breadth < 3 else 4
     return general._replace(
-        width=width,
+        width=max(together, general.width),
         together=together,
         depth=breadth or general.depth,
         breadth=breadth,
-        sheets=sheets,
-        lean=lean,
-        staged=staged,
+        sheets=tile.MOST_SHEETS if 0 < breadth < 3 else tile.MOST_SHEETS // 2,
+        budget=_budget(source, target, p, bool(breadth), share),
     )
 
 
@@ -133,7 +124,7 @@ def _stage_row(p: Planes, variant: Variant, columns: int) -> int:
 
 
 def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[int, int]:
-    """The columns of a tile, and the most rows. Either is 0 if a window does not fit."""
+    """The columns of a tile, and the most rows. The rows are 0 if a window does not fit."""
     (kind, down, across), held_size = windows, pixels.held_for(variant.target).itemsize
     most_rows, most_columns = (
         tile.TABLE_BYTES // (ENTRY_BYTES + kind.weighted * taps * held_size)
@@ -152,25 +143,25 @@ def _cut(windows: Windows, p: Planes, variant: Variant, share: float) -> tuple[i
     room = max(int(min(everything / (share * BUSY_BLOCKS), MOST_INPUT_BYTES / read)), LEAST_VALUES)
     room = min(room, sheet * variant.sheets)
     widest = min(max(room // min(LEAST_ROWS, all_rows), pitch(LEAST_COLUMNS)), sheet)
-    if variant.staged:
-        most_columns = min(most_columns, (tile.STAGE_BYTES // LEAST_ROWS - 2 * PACK_BYTES) // p.target_column)
-    columns = bisect.bisect(range(1, min(across.outputs, most_columns) + 1), widest, key=pitch)
-    columns = columns and _evenly(across.outputs, columns, WARP)
-    rows = max(room // pitch(columns or 1), 1)
-    if variant.staged and columns:
-        rows = min(
-            rows, (tile.STAGE_BYTES - PACK_BYTES) // _stage_row(p, variant, columns) // variant.sheets * variant.sheets
-        )
-    return columns, min(rows, most_rows, all_rows, sheet // pitch(columns or 1) * variant.sheets)
+    if stage := variant.budget.stage:
+        most_columns = min(most_columns, (stage // LEAST_ROWS - 2 * PACK_BYTES) // p.target_column)
+    if not (columns := bisect.bisect(range(1, min(across.outputs, most_columns) + 1), widest, key=pitch)):
+        return 0, 0
+    columns = _evenly(across.outputs, columns, WARP)
+    on_sheet = sheet // pitch(columns)
+    if stage:
+        on_sheet = min(on_sheet, (stage - PACK_BYTES) // _stage_row(p, variant, columns) // variant.sheets)
+    return columns, min(max(room // pitch(columns), 1), most_rows, all_rows, on_sheet * variant.sheets)
 
 
-def _pass(threads: int, lanes: int, rows: int, step: int, table: int, entries: int, held_size: int) -> Pass:
-    groups = _evenly(rows, max(threads // lanes, 1))
-    return Pass(lanes * groups, divisor(lanes), groups, step, table + entries * ENTRY_BYTES, entries * held_size)
+def _pass(variant: Variant, axis: int, lanes: int, rows: int, step: int, entries: int) -> Pass:
+    groups, held_size = _evenly(rows, max(variant.budget.threads // lanes, 1)), pixels.held_for(variant.target).itemsize
+    weights = variant.tables[axis] + entries * ENTRY_BYTES
+    return Pass(lanes * groups, divisor(lanes), groups, step, weights, entries * held_size)
 
 
 def _prefetched(down: Axis, p: Planes, rows: int, planes: int, row_bytes: int) -> tuple[int, int]:
-    """How many runs of bytes a tile's input is, and the cache lines in each. None if its rows are skipped or uneven."""
+    """How many runs of bytes a tile's input is, and the cache lines in each. No runs if rows are skipped or uneven."""
     runs = down.span(rows) + (planes - 1) * down.length
     if down.scale > down.extent or p.source_row < 0 or (planes > 1 and p.source_plane != down.length * p.source_row):
         return 0, 1
@@ -179,56 +170,39 @@ def _prefetched(down: Axis, p: Planes, rows: int, planes: int, row_bytes: int) -
     return runs, -(-row_bytes // LINE_BYTES) + bool((row_bytes | p.source_row) % LINE_BYTES)
 
 
+def _laid_out(windows: Windows, p: Planes, variant: Variant, columns: int, most_rows: int) -> Tiles:
+    (_, down, across), size, held_size = windows, variant.source.itemsize, pixels.held_for(variant.target).itemsize
+    planes = _evenly(p.planes, max(most_rows // down.outputs, 1))
+    rows, pitch = _evenly(down.outputs, most_rows, variant.sheets), _pitch(across, p, variant, columns)
+    entries = rows * planes
+    sheet_rows, tap_step = -(-entries // variant.sheets), p.pixel_step * across.dilation[0] * (across.taps > 1)
+    first = _pass(variant, 0, pitch // variant.width, entries, p.source_row * down.dilation[0], entries)
+    second = _pass(variant, 1, columns * p.channels, sheet_rows, tap_step * held_size, columns)
+    (runs, lines), stage_row = _prefetched(down, p, rows, planes, pitch * size), _stage_row(p, variant, columns)
+    staged_run = stage_row * (entries if columns * p.target_column == p.target_row else 1)
+    tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
+    channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
+    tiling = Tiling(
+        down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks), planes,
+        divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows), divisor(lines),
+        runs * lines, divisor(p.channels if channels_inner else columns), channels_inner, stage_row,
+        divisor(staged_run // PACK_BYTES + 2), -p.channel_start * size,
+    )  # fmt: skip
+    items, blocks = max(first.items, second.items), p.images * stacks * tiles_down * tiles_across
+    return Tiles(variant, tiling, blocks, min(items + -items % WARP, variant.budget.threads))
+
+
 def tiles(windows: Windows, source: Layout, target: Layout, share: float, given: Variant | None = None) -> Tiles | None:
     """None if the arrays or the windows do not suit. `share` is how many multiprocessors the arrays have to fill."""
-    (_, down, across), p, size = windows, _planes(source, target), source.dtype.itemsize
-    reach = max((down.length + UNROLLED_TAPS[-1] * down.dilation[0]) * abs(p.source_row), p.row_length * size)
-    if (
-        not has_rows(source)
-        or max(down.taps, across.taps) > MOST_TAPS
-        or max(2 * reach, 2 * p.images * p.planes) >= _REACH
-    ):
+    (_, down, across), p = windows, _planes(source, target)
+    tall = (down.length + UNROLLED_TAPS[-1] * down.dilation[0]) * abs(p.source_row)
+    too_large = 2 * max(tall, p.row_length * source.dtype.itemsize, p.images * p.planes) >= _REACH
+    if too_large or not has_rows(source) or max(down.taps, across.taps) > MOST_TAPS:
         return None
     variant = given or _variant(windows, source, target, p, share)
     columns, rows = _cut(windows, p, variant, share)
-    if not given and (rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * variant.threads):
+    leaves_idle = rows < variant.sheets or 2 * rows * columns * p.channels < variant.sheets * variant.budget.threads
+    if leaves_idle and not given:
         variant = variant._replace(sheets=1)
         columns, rows = _cut(windows, p, variant, share)
-    if not rows * columns:
-        return None
-    planes, rows = _evenly(p.planes, max(rows // down.outputs, 1)), _evenly(down.outputs, rows, variant.sheets)
-    entries, pitch, held_size = (
-        rows * planes,
-        _pitch(across, p, variant, columns),
-        pixels.held_for(target.dtype).itemsize,
-    )
-    sheet_rows, (row_table, column_table) = -(-entries // variant.sheets), variant.tables
-    first = _pass(
-        variant.threads, pitch // variant.width, entries, p.source_row * down.dilation[0], row_table, entries, held_size
-    )
-    tap_step = p.pixel_step * across.dilation[0] * held_size if across.taps > 1 else 0
-    second = _pass(variant.threads, columns * p.channels, sheet_rows, tap_step, column_table, columns, held_size)
-    runs, lines = _prefetched(down, p, rows, planes, pitch * size)
-
-    tiles_across, tiles_down, stacks = -(-across.outputs // columns), -(-down.outputs // rows), -(-p.planes // planes)
-    channels_inner = p.channels > 1 and abs(p.target_channel) < abs(p.target_column)
-    lead = (
-        int(LEAD * share)
-        if not given
-        and target.nbytes >= LEAD_RATIO * source.nbytes
-        and p.images * stacks * tiles_down * tiles_across > 4 * BUSY_BLOCKS * share
-        else 0
-    )
-    stage_row = _stage_row(p, variant, columns)
-    run = stage_row * (entries if columns * p.target_column == p.target_row else 1)
-    tiling = Tiling(
-        down, across, p, first, second, divisor(tiles_across), divisor(tiles_down), divisor(stacks),
-        planes, divisor(rows), columns, _row_taps(down, variant), pitch * held_size, divisor(sheet_rows),
-        divisor(lines), runs * lines, lead,
-        divisor(p.channels if channels_inner else columns), channels_inner,
-        stage_row, divisor(run // PACK_BYTES + 2), -p.channel_start * size,
-    )  # fmt: skip
-    items = max(first.items, second.items)
-    return Tiles(
-        variant, tiling, p.images * stacks * tiles_down * tiles_across, min(items + -items % WARP, variant.threads)
-    )
+    return _laid_out(windows, p, variant, columns, rows) if rows else None
