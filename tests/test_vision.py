@@ -164,7 +164,7 @@ def test_arrays_of_many_tiles(name, shape, keywords, dtype):
 @pytest.mark.parametrize(("size", "layout"), [((5, 21), "offset"), ((3, 173), "plain"), ((5, 21), "window")])
 def test_staged_results(monkeypatch, size, layout):
     monkeypatch.setattr(tiling, "SPECIALIZED_ELEMENTS", 0)
-    monkeypatch.setattr(tiling, "BUSY_BLOCKS", 1e-3)
+    monkeypatch.setattr(tiling, "BUSY_BLOCKS", 1e-6)
     x, out = noise((1, 2, 2, 5), "float16"), Placed(np.zeros((1, 2, *size), "f2"), layout)
     chosen, real = [], plan.kernel
     monkeypatch.setattr(plan, "kernel", lambda variant, listed: chosen.append(variant.budget) or real(variant, listed))
@@ -189,22 +189,24 @@ def test_a_wide_row_is_the_identity():
     np.testing.assert_array_equal(nk.adaptive_avg_pool2d(x, (1, 65536)), x)
 
 
-@pytest.mark.huge
-@pytest.mark.parametrize("mode", ["nearest", "bilinear"])
-@pytest.mark.parametrize(
-    ("shape", "channels_last"), [((17, 256, 512, 512), True), ((9, 256, 512, 512), False), ((2048, 256, 8, 8), False)]
-)
-def test_huge_upsampling(mode, shape, channels_last):
+def _upsample_huge(shape, channels_last, mode):
     x = nk.empty(shape, "bfloat16", channels_last=channels_last)
     x[...] = 1
     x[-1] = 2
     got = nk.interpolate(x, scale_factor=2, mode=mode)
     assert float(nk.max(got[:-1])) == 1 and float(nk.mean(got[:-1])) == pytest.approx(1, 1e-5)
     assert float(nk.max(got[-1])) == float(nk.mean(got[-1])) == 2
-    if not channels_last:
-        assert float(nk.mean(nk.max_pool2d(got, 3, 2, 1)[-1])) == 2
-    del x, got
-    nk.empty_cache()
+    del x
+    assert float(nk.mean(nk.max_pool2d(got, 3, 2, 1)[-1])) == 2
+
+
+@pytest.mark.huge
+def test_huge_upsampling():
+    """One after another, so that they do not fill the GPU."""
+    for mode in "nearest", "bilinear":
+        for shape, last in ((17, 256, 512, 512), True), ((9, 256, 512, 512), False), ((2048, 256, 8, 8), False):
+            _upsample_huge(shape, last, mode)
+            nk.empty_cache()
 
 
 def test_normalize_in_place_and_with_any_statistics():
