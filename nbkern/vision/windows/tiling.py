@@ -205,4 +205,5 @@ def tiles(windows: Windows, source: Layout, target: Layout, share: float, given:
     if leaves_idle and not given:
         variant = variant._replace(sheets=1)
         columns, rows = _cut(windows, p, variant, share)
-    return _laid_out(windows, p, variant, columns, rows) if rows else None
+    tiled = _laid_out(windows, p, variant, columns, rows) if rows else None
+    return tiled if tiled and tiled.blocks < _REACH else None
