@@ -10,6 +10,7 @@ from support import LAYOUTS, Placed
 
 import nbkern as nk
 from nbkern.memory import lanes
+from nbkern.memory.layout import same_steps
 from nbkern.reference import vision as reference
 from nbkern.reference.accuracy import check
 from nbkern.runtime.kernel import Kernel
@@ -32,7 +33,7 @@ def test_sweep(share, monkeypatch):
         got = nk.preprocess(given, **keywords, dtype=dtype, channels_last=last)
         with cases.naming(shapes, dtype, last, keywords):
             assert type(got) is type(place(images[0]))
-            assert got.shape[1] == 1 or got.strides == nk.empty(got.shape, dtype, channels_last=last).strides
+            assert same_steps(got.shape, got.strides, nk.empty(got.shape, dtype, channels_last=last).strides)
             check(got, reference.preprocess(images, **keywords))
             if not SIMULATED:
                 cases.agrees_with_torch("preprocess", images, keywords, got)

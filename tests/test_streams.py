@@ -238,6 +238,7 @@ def test_memory_that_crosses_streams_comes_back(monkeypatch):
 def test_a_stream_may_be_closed_after_its_block(stall, value):
     from cuda.core import Device
 
+    Device().set_current()
     x, s = filled(0), Device().create_stream()
     with nk.stream(s):
         stall()

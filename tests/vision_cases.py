@@ -134,7 +134,7 @@ def preprocess(random, longest):
     """The images' shapes, and the arguments."""
     channels, count = pick(random, 1, 3, 3, 4), pick(random, 1, 2, 3)
     shapes = [(*random.integers(3, longest, 2).tolist(), channels) for _ in range(count)]
-    size = int(random.integers(1, longest // 2))
+    size = int(random.integers(longest // 12, longest // 2))  # PyTorch refuses to shrink by much more
     keywords = pick(random, {"size": size, "crop": int(random.integers(1, size + 1))}, {"size": (size, size + 3)})
     statistics = pick(random, {}, normalize(random, (1, channels)))
     return pick(random, shapes, shapes[:1] * count), keywords | statistics | {
