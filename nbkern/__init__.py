@@ -28,6 +28,7 @@ from nbkern.runtime.context import DeviceInfo, device_info, is_available
 from nbkern.runtime.graph import Graph
 from nbkern.runtime.scopes import current_stream, device, stream
 from nbkern.vision.contrastive import contrastive_loss
+from nbkern.vision.conv2d import conv2d, patch_embed
 from nbkern.vision.focal import sigmoid_focal_loss
 from nbkern.vision.interpolate import interpolate
 from nbkern.vision.normalize import normalize

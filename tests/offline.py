@@ -17,7 +17,7 @@ def collect_kernels():
         if name.startswith("nbkern.") and hasattr(module, "cu"):
             module.cu = driver
 
-    driver.cuTensorMapEncodeTiled = lambda *given: (0, bindings.CUtensorMap())
+    driver.cuTensorMapEncodeTiled = driver.cuTensorMapEncodeIm2col = lambda *given: (0, bindings.CUtensorMap())
 
     def configure(kernel, *grid):
         kernel._fixed.pack(*leaves(grid[2:]))

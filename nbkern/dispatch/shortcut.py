@@ -8,6 +8,7 @@ from nbkern.memory.array import Array, allocate
 from nbkern.memory.layout import Layout, Shape
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
+from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch
 
 _PLAIN = {int, float, bool, str, type(None)}
@@ -38,7 +39,7 @@ def _as_keys(options: Sequence[Any]) -> list[Any] | None:
 
 
 class Operation:
-    def shortcut(self, processors: int, *given: Any) -> tuple[Launch | None, Layout, Shape]:
+    def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         """For these layouts and options: the launch if one will do, the result's layout, and the launch's words."""
         raise NotImplementedError
 
@@ -65,7 +66,7 @@ class Operation:
                 layouts.append(None)
             else:
                 return self.dispatch(inputs, keys, out, True)
-        launch, layout, words = self._remembered(stream.device.multiprocessors, *layouts, *keys)
+        launch, layout, words = self._remembered(stream.device, *layouts, *keys)
         if launch is None:
             return self.dispatch(inputs, keys, out, True)
         out = allocate(layout, stream)

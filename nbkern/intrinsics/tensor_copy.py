@@ -1,7 +1,7 @@
 """Hopper's copy engine (TMA), which moves a box of a batch of matrices between global and shared memory.
 
 Coordinates are along a row, down the rows and through the batch. What lies outside the matrix loads as zero and is not
-stored. In shared memory the box is swizzled.
+stored. In shared memory the box is swizzled. Of channels-last images, the rows of a box are one tap of so many windows.
 """
 
 import ctypes
@@ -21,6 +21,8 @@ WIDEST_BOX = 128
 
 _PLACE = (types.int32,) * 3
 _LOAD = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+_GATHER = "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+_TAP = (types.uint32, types.int64, types.uint32, *(types.int32,) * 4, types.uint16, types.uint16)
 
 
 class TensorMap(NamedTuple):
@@ -43,10 +45,44 @@ class TensorMap(NamedTuple):
         memory = (ctypes.c_uint8 * ((rows - 1) * pitch + width)).from_address(start)
         return np.ndarray((rows, width), np.uint8, memoryview(memory), 0, (pitch, 1))
 
-    def places(self, shared: int) -> np.ndarray:
-        if shared % (8 * self.width):
-            raise RuntimeError(f"misaligned box at {shared:#x}")
-        return swizzled(shared + np.arange(self.rows * self.width).reshape(self.rows, -1), self.width)
+    def box(self, x: int, y: int, z: int) -> np.ndarray:
+        box, inside = np.zeros((self.rows, self.width), np.uint8), self.window(x, y, z)
+        box[: len(inside), : inside.shape[1]] = inside
+        return box
+
+
+class WindowMap(NamedTuple):
+    """The same for `(N, H, W, C)` images. Windows start from `lower` to `upper` past the last pixel, `steps` apart."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    itemsize: int
+    lower: tuple[int, int]
+    upper: tuple[int, int]
+    steps: tuple[int, int]
+    width: int
+    rows: int
+
+    def box(self, channel: int, x: int, y: int, image: int, across: int, down: int) -> np.ndarray:
+        box, (images, height, width, channels) = np.zeros((self.rows, self.width), np.uint8), self.shape
+        size = min(self.width, (channels - channel) * self.itemsize)
+        for row in box:
+            if image < images and 0 <= y + down < height and 0 <= x + across < width and size > 0:
+                offset = np.dot((image, y + down, x + across, channel), (*self.strides, self.itemsize))
+                row[:size] = np.frombuffer(ctypes.string_at(self.address + int(offset), size), np.uint8)
+            x += self.steps[1]
+            if x >= width + self.upper[1]:
+                x, y = self.lower[1], y + self.steps[0]
+            if y >= height + self.upper[0]:
+                y, image = self.lower[0], image + 1
+        return box
+
+
+def _places(shared: int, of: TensorMap | WindowMap) -> np.ndarray:
+    if shared % (8 * of.width):
+        raise RuntimeError(f"misaligned box at {shared:#x}")
+    return swizzled(shared + np.arange(of.rows * of.width).reshape(of.rows, -1), of.width)
 
 
 def swizzled(address: Any, width: Any) -> Any:
@@ -54,11 +90,11 @@ def swizzled(address: Any, width: Any) -> Any:
     return address ^ (address >> 3 & width - 16)
 
 
-def _load_twin(shared: int, source: TensorMap, barrier: int, x: int, y: int, z: int, blocks: int = 0) -> None:
-    box, inside, own = np.zeros((source.rows, source.width), np.uint8), source.window(x, y, z), this_thread().block
-    box[: len(inside), : inside.shape[1]] = inside
+def _multicast_twin(shared: int, source: Any, barrier: int, *given: int) -> None:
+    *place, blocks = map(int, given)
+    box, own = source.box(*place), this_thread().block
     for block in [each for rank, each in enumerate(own.cluster) if blocks >> rank & 1] or [own]:
-        block.memory[source.places(shared)] = box
+        block.memory[_places(shared, source)] = box
         simulated_barrier(barrier, block).count(0, -box.size)
 
 
@@ -77,7 +113,7 @@ def _finish_stores(left: int) -> None:
     while len(vars(thread).get("stores", ())) > left:
         shared, target, *place = thread.stores.pop(0)
         inside = target.window(*place)
-        inside[...] = thread.block.memory[target.places(shared)][: len(inside), : inside.shape[1]]
+        inside[...] = thread.block.memory[_places(shared, target)][: len(inside), : inside.shape[1]]
 
 
 map_at = typed(
@@ -88,17 +124,26 @@ map_at = typed(
 )
 """One of a kernel's tensor maps."""
 
-load_box = instruction(
-    _LOAD + " [$0], [$1, {$3, $4, $5}], [$2];", (types.uint32, types.int64, types.uint32, *_PLACE), _load_twin
-)
-"""Its bytes count at the barrier as they arrive."""
 
-multicast_box = instruction(
-    _LOAD + ".multicast::cluster [$0], [$1, {$3, $4, $5}], [$2], $6;",
-    (types.uint32, types.int64, types.uint32, *_PLACE, types.uint16),
-    _load_twin,
-)
-"""`load_box` into each block of the cluster whose bit is set in the last argument."""
+
+@cache
+def load_box(blocks: int, of_windows: bool = False) -> Function:
+    """`f(shared, map, barrier, *place)` loads into so many blocks of a cluster. Bytes count at the barrier on arrival.
+
+    The place of a box of windows is the channel, column, row and image of the first, and the tap's column and row.
+    """
+    mask, many = (1 << blocks) - 1 if blocks > 1 else 0, ".multicast::cluster" * (blocks > 1)
+    text = (
+        f"{_GATHER}{many} [$0], [$1, {{$3, $4, $5, $6}}], [$2], {{$7, $8}}"
+        if of_windows
+        else f"{_LOAD}{many} [$0], [$1, {{$3, $4, $5}}], [$2]"
+    )
+    return instruction(
+        f"{{.reg .b16 all; mov.b16 all, {mask}; {text}, all;}}" if mask else text + ";",
+        _TAP if of_windows else (*_TAP[:3], *_PLACE),
+        lambda *given: _multicast_twin(*given, mask),
+    )
+
 
 load_bytes = instruction(
     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], $3, [$2];",

@@ -33,11 +33,22 @@ class _Options(NamedTuple):
     config: GemmConfig | None
 
 
+def check_precision(operation: str, precision: Any) -> None:
+    if not isinstance(precision, str) or precision not in ("float32", "tf32"):
+        raise ValueError(f"{operation}: precision is {precision!r}; it takes 'float32' or 'tf32'")
+
+
+def check_term(operation: str, name: str, term: Layout | None, shape: Shape) -> None:
+    if term:
+        refuse_fp8(operation, (name,), (term.dtype,))
+        if not broadcasts_to(term.shape, shape):
+            raise ValueError(f"{operation}: {name} has shape {term.shape}; it takes one that broadcasts to {shape}")
+
+
 def _check_options(operation: str, options: _Options, gpu: Device) -> None:
     activation, _, precision, backend, config = options
     check_activation(operation, activation)
-    if not isinstance(precision, str) or precision not in ("float32", "tf32"):
-        raise ValueError(f"{operation}: precision is {precision!r}; it takes 'float32' or 'tf32'")
+    check_precision(operation, precision)
     if not isinstance(backend, str) or backend not in BACKENDS:
         raise ValueError(f"{operation}: backend is {backend!r}; it takes {', '.join(map(repr, BACKENDS))}")
     if config is None:
@@ -114,13 +125,8 @@ class Recipe:
         self.summed = computed_as(operands)
         self.word = float_word(self.summed)
         self.one = self.word(1)
-        for name, side in ("bias", bias), ("residual", residual):
-            if side:
-                refuse_fp8(operation, (name,), (side.dtype,))
-                if not broadcasts_to(side.shape, shape):
-                    raise ValueError(
-                        f"{operation}: {name} has shape {side.shape}; it takes one that broadcasts to {shape}"
-                    )
+        check_term(operation, "bias", bias, shape)
+        check_term(operation, "residual", residual, shape)
         scalar_function(operation, options.activation, self.summed)
         if options.config and operands == FLOAT64:
             raise TypeError(f"{operation}: an operand or out_dtype is float64; with a config it takes narrower types")

@@ -1,6 +1,7 @@
 """Copies of the arrays that a backend cannot use where they are, and room for a product that is not yet finished."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -13,6 +14,17 @@ from nbkern.memory.array import allocate
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
 from nbkern.runtime.kernel import Launch
+
+
+class _HasArrays(Protocol):
+    @property
+    def arrays(self) -> tuple[Any, ...]: ...
+
+    def replacing(self, arrays: dict[int, Any]) -> Self: ...
+
+
+Task = TypeVar("Task", bound=_HasArrays)
+"""A `Problem`, or something else with its words."""
 
 
 def stand_in(
@@ -36,7 +48,7 @@ def _copier(source: Layout, target: Layout) -> Launch:
     return caster("matmul", target.dtype).launcher([source], target)
 
 
-def through(problem: Problem, stand_ins: dict[int, Layout], planner: Planner) -> Gemm:
+def through(problem: Task, stand_ins: dict[int, Layout], planner: Callable[[Task], Gemm]) -> Gemm:
     """The problem with these layouts for some of its arrays. Where they are larger, the rest is zero."""
     gemm, arrays = planner(problem.replacing(stand_ins)), problem.arrays
     if not stand_ins:
@@ -46,7 +58,7 @@ def through(problem: Problem, stand_ins: dict[int, Layout], planner: Planner) ->
         for place, to in stand_ins.items()
         if place != C
     ]
-    copy_back = _copier(stand_ins[C], problem.c) if C in stand_ins else None
+    copy_back = _copier(stand_ins[C], arrays[C]) if C in stand_ins else None
 
     def staged(*given: int) -> None:
         words, held = list(given), []

@@ -9,6 +9,7 @@ from nbkern.dispatch.shortcut import Operation
 from nbkern.memory.layout import Layout, Shape
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.plan import plan, run
+from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch
 
 
@@ -28,10 +29,10 @@ class Reduction(Operation):
         self.name, self.parameters, self._analyze = name, parameters, analyze
         self._task = lru_cache(maxsize=512, typed=True)(analyze)
 
-    def shortcut(self, processors: int, *given: Any) -> tuple[Launch | None, Layout, Shape]:
+    def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         fold, axes, result, words, flat = self._task(self.name, *given)
         layouts = filter(None, given[: len(self.parameters)])
-        return None if flat else plan(fold, axes, processors, *layouts, result), result, words
+        return None if flat else plan(fold, axes, gpu.multiprocessors, *layouts, result), result, words
 
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)

@@ -11,17 +11,18 @@ from nbkern.dispatch.shortcut import Operation
 from nbkern.dtypes import FLOATS
 from nbkern.memory.layout import Layout, Shape, channels_last_order, dense_layout, is_channels_last, layout
 from nbkern.memory.views import as_shape
+from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch, in_sequence
 from nbkern.vision.windows.axis import LONGEST, Windows
 
 Planner = Callable[[Windows, Layout, Layout, int], Launch]
 
 
-def check_images(operation: str, x: Layout, dtypes: Sequence[np.dtype] = FLOATS) -> None:
+def check_images(operation: str, x: Layout, dtypes: Sequence[np.dtype] = FLOATS, name: str = "x") -> None:
     if len(x.shape) not in (3, 4):
-        raise ValueError(f"{operation}: x has shape {x.shape}; it takes (N, C, H, W) or (C, H, W)")
+        raise ValueError(f"{operation}: {name} has shape {x.shape}; it takes (N, C, H, W) or (C, H, W)")
     if x.dtype not in dtypes:
-        raise TypeError(f"{operation}: x has type {x.dtype}; it takes one of {', '.join(map(str, dtypes))}")
+        raise TypeError(f"{operation}: {name} has type {x.dtype}; it takes one of {', '.join(map(str, dtypes))}")
 
 
 def sides(operation: str, name: str, shape: Shape, most: int = LONGEST) -> tuple[int, int]:
@@ -67,9 +68,9 @@ class Windowed(Operation):
     def _plan(self, windows: Windows, x: Layout, result: Layout, processors: int) -> Launch:
         return self._planner(windows, batched(x), batched(result), processors) if result.size else in_sequence(())
 
-    def shortcut(self, processors: int, *given: Any) -> tuple[Launch | None, Layout, Shape]:
+    def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         windows, result = self._cached(*given)
-        return self._plan(windows, given[0], result, processors), result, ()
+        return self._plan(windows, given[0], result, gpu.multiprocessors), result, ()
 
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)

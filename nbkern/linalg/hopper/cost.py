@@ -15,6 +15,7 @@ from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper.config import GemmConfig, operand_size
 from nbkern.linalg.hopper.exits import Exit
+from nbkern.linalg.hopper.gather import Gathers
 from nbkern.linalg.hopper.order import tile_counts
 from nbkern.linalg.hopper.results import holds_results
 from nbkern.linalg.problem import Problem, addressable, by_columns, transpose_of, transposed
@@ -118,7 +119,7 @@ def _work(problem: Problem, promoted: bool, processors: int) -> _Work:
     return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors)
 
 
-def choose(problem: Problem, given: GemmConfig | None, promoted: bool, processors: int) -> tuple[GemmConfig, int, bool]:
+def choose(problem: Problem, given: GemmConfig | None, promoted: bool, processors: int, gathers: Gathers = (None, None)) -> tuple[GemmConfig, int, bool]:
     """The last says whether to compute the transpose, which may fit better: `tile_n` comes in finer steps."""
     options = []
     for turn, frame in (False, problem), (True, transpose_of(problem)):

@@ -1,14 +1,14 @@
-"""The warp-specialized kernel on dense 16-bit and FP8 matrices."""
+"""The warp-specialized kernel on 16-bit and FP8 matrices, which are dense or gathered."""
 
 from dataclasses import replace
 from functools import lru_cache, partial
 
 from nbkern.dtypes import FP8
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper import cost, results
+from nbkern.linalg.hopper import cost, gather, results
 from nbkern.linalg.hopper.config import GemmConfig, always_promoted
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
-from nbkern.linalg.hopper.launch import GIVEN, launcher
+from nbkern.linalg.hopper.launch import NUMBERS, given_type, launcher
 from nbkern.linalg.hopper.main_loop import warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
 from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, by_columns, transposed, turned
@@ -42,13 +42,22 @@ def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
 
 
 def on_usable(
-    config: GemmConfig | None, gpu: Device, problem: Problem, pieces: tuple[int, int] = (1, 1), unit: float = 1
+    config: GemmConfig | None,
+    gpu: Device,
+    problem: Problem,
+    pieces: tuple[int, ...] = (1, 1),
+    unit: float = 1,
+    gathers: gather.Gathers = (None, None),
 ) -> Gemm:
-    """For float32, each matrix of an operand is so many bfloat16 `pieces`, whose products are multiplied by `unit`."""
+    """For float32, each matrix of an operand is so many bfloat16 `pieces`, whose products are multiplied by `unit`.
+
+    Of an operand that is gathered, the problem has only the shape and the type.
+    """
     config = config and replace(config, dtype=problem.dtype)
     promoted = always_promoted(problem.dtype) or drifts(problem)
-    chosen, splits, turn = cost.choose(problem, config, promoted, gpu.multiprocessors)
-    planner = partial(_as_chosen, chosen, splits, promoted, pieces[::-1] if turn else pieces, unit, gpu.multiprocessors)
+    chosen, splits, turn = cost.choose(problem, config, promoted, gpu.multiprocessors, gathers)
+    order = slice(None, None, -1 if turn else 1)
+    planner = partial(_as_chosen, chosen, splits, promoted, pieces[order], unit, gathers[order], gpu.multiprocessors)
     return turned(problem, planner) if turn else planner(problem)
 
 
@@ -58,14 +67,16 @@ def _as_chosen(
     promoted: bool,
     pieces: tuple[int, ...],
     unit: float,
+    gathers: gather.Gathers,
     processors: int,
     problem: Problem,
 ) -> Gemm:
     operands, maps, numbers = [], [], []
     for which, lines in (A, problem.a), (B, transposed(problem.b)):
-        operands.append(operand := Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted))
-        maps.append(operand.maps(lines))
-        numbers.append(operand.run_time(lines))
+        operand, windows = Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted), gathers[which]
+        operands.append(operand := windows.fitted(operand) if windows else operand)
+        maps.append(windows.maps(operand, lines) if windows else operand.maps(lines))
+        numbers.append(windows.run_time(operand, lines) if windows else operand.run_time(lines))
     kernel_for = partial(_kernel, config, *operands, promoted, unit)
     return in_parts(problem, splits, partial(launcher, config, splits, processors, kernel_for, numbers, maps))
 
@@ -74,12 +85,12 @@ def _as_chosen(
 def _kernel(
     config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float, epilogue: Epilogue, way: Exit
 ) -> Kernel:
-    maps_of_a = RESULT_MAP + way.by_engine
+    maps_of_a, (load_a, load_b) = RESULT_MAP + way.by_engine, (gather.loader if each.gathered else loader for each in (a, b))
     return warp_specialized(
         config,
-        (loader(a, A, 0, maps_of_a), loader(b, B, a.room, 0)),
+        (load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)),
         multiplier(config, a, b, promoted, unit),
         results.finisher(config, epilogue, promoted, way),
-        GIVEN,
+        given_type(*(gather.WALK if each.gathered else NUMBERS for each in (a, b))),
         maps_of_a + 2,
     )

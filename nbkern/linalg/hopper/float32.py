@@ -5,15 +5,15 @@ them exact for subnormals too. A value too large for that, or not finite, raises
 another kernel computes the product from the operands as they were given.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda, types
 
 from nbkern.dtypes import BFLOAT16, FLOAT16, FLOAT32, INT32
-from nbkern.intrinsics.bits import from_bits, i32
+from nbkern.intrinsics.bits import from_bits, i32, u32
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.narrow import pair_encoder
@@ -41,6 +41,9 @@ _TOO_LARGE = np.float32(2**44)
 """Below this, no sum of a stage's scaled products overflows."""
 
 _RUN, _THREADS = 8, 256
+_BUNDLE = 8
+"""Of rows that neighbouring threads take, where those are neighbours in memory: a sector's worth."""
+
 _FLAG = dense_layout((), INT32)
 _SHORTEST_HALF = 512
 
@@ -48,20 +51,41 @@ Places = tuple[int, ...]
 """The operands that are split: `a`, or both."""
 
 
-def _pieces_of(lines: Layout) -> tuple[Layout, int]:
-    """The first piece of each matrix, and how many there are."""
-    count, one = _FEWER_PIECES.get(lines.dtype, PIECES), stand_in(lines, BFLOAT16, by_columns(lines), aligned=True)
-    return layout(one.shape, (count * one.strides[0], *one.strides[1:]), BFLOAT16, 0), count
+class Split(NamedTuple):
+    """Of a batch of matrices, into pieces that are stored by rows."""
+
+    source: Layout
+    first: Layout
+    """The first piece of each."""
+    apart: int
+    """The bytes from a piece to the next."""
+
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return _FEWER_PIECES.get(self.source.dtype, PIECES)
+
+    @property
+    def room(self) -> int:
+        return (self.count - 1) * self.apart + self.first.high + -self.first.high % PACK_BYTES
+
+    def launch(self) -> Launch:
+        """It takes the source, the room and the flag."""
+        source, (batch, rows, columns) = self.source, self.source.shape
+        lines, runs = (batch if self.first.strides[0] else 1) * rows, -(-columns // _RUN)
+        packed = in_packs(source, min(_RUN, PACK_BYTES // source.dtype.itemsize))
+        bundle = _BUNDLE if by_columns(source) else 1
+        to, blocks = (*self.first.strides[:2], self.apart), -(-(lines + bundle - 1) * runs // _THREADS)
+        return _kernel(source.dtype, self.count, packed, bundle).configure(
+            blocks, _THREADS, source.strides, to, divisor(runs), divisor(rows), lines, columns
+        )
 
 
-def _matrix_bytes(first: Layout) -> int:
-    rows = transposed(first) if by_columns(first) else first
-    return rows.shape[1] * rows.strides[1]
-
-
-def _room(lines: Layout) -> int:
-    first, count = _pieces_of(lines)
-    return count * _matrix_bytes(first) * (first.shape[0] if first.strides[0] else 1)
+def _split_of(lines: Layout) -> Split:
+    """The pieces lie as the matrices do, and those of a matrix follow each other."""
+    source = transposed(lines) if by_columns(lines) else lines
+    one = stand_in(source, BFLOAT16, aligned=True)
+    split = Split(source, one, one.shape[1] * one.strides[1])
+    return split._replace(first=layout(one.shape, (split.count * one.strides[0], *one.strides[1:]), BFLOAT16, 0))
 
 
 def _lines(problem: Problem, place: int) -> Layout:
@@ -69,7 +93,7 @@ def _lines(problem: Problem, place: int) -> Layout:
 
 
 def _rooms(problem: Problem, places: Places) -> list[int]:
-    return [_room(_lines(problem, place)) for place in places]
+    return [_split_of(_lines(problem, place)).room for place in places]
 
 
 def fits(problem: Problem, places: Places) -> bool:
@@ -88,13 +112,20 @@ def _in_halves(problem: Problem, places: Places, planner: Planner) -> Gemm:
 
 def in_pieces(places: Places, on_pieces: Callable[..., Gemm], as_given: Planner, problem: Problem) -> Gemm:
     """For a problem that `fits`. `on_pieces` also takes each operand's number of pieces, and their products' unit."""
-    rooms = _rooms(problem, places)
-    if sum(rooms) > MOST_WORKSPACE:
+    if sum(_rooms(problem, places)) > MOST_WORKSPACE:
         return _in_halves(problem, places, partial(in_pieces, places, on_pieces, as_given))
-    operands = [_lines(problem, place) for place in places]
-    (firsts, counts), splitters = zip(*map(_pieces_of, operands), strict=True), [*map(_splitter, operands)]
-    stand_ins = {place: each if place == A else transposed(each) for place, each in zip(places, firsts, strict=True)}
-    fast, exact = on_pieces(problem.replacing(stand_ins), counts, float(RAISED) ** -len(places)), as_given(problem)
+    splits = [_split_of(_lines(problem, place)) for place in places]
+    stand_ins = {
+        place: transposed(split.first) if by_columns(_lines(problem, place)) != (place == B) else split.first
+        for place, split in zip(places, splits, strict=True)
+    }
+    return after_splitting(splits, partial(on_pieces, problem.replacing(stand_ins)), as_given(problem))
+
+
+def after_splitting(splits: Sequence[Split], on_pieces: Callable[[tuple[int, ...], float], Gemm], exact: Gemm) -> Gemm:
+    """Of the first operands. `exact` gets them as they are, and a guard."""
+    rooms, splitters = [each.room for each in splits], [each.launch() for each in splits]
+    fast = on_pieces(tuple(each.count for each in splits), float(RAISED) ** -len(splits))
 
     def gemm(*words: int) -> None:
         pieces, flag = [*map(Allocation, rooms)], zeroed(_FLAG)
@@ -110,20 +141,8 @@ def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
     return in_pieces((A, B), partial(dense.on_usable, config, gpu), partial(tiled.plan, gpu=gpu), problem)
 
 
-def _splitter(lines: Layout) -> Launch:
-    first, count = _pieces_of(lines)
-    source, target = (transposed(lines), transposed(first)) if by_columns(lines) else (lines, first)
-    (batch, rows, columns), runs = source.shape, -(-source.shape[2] // _RUN)
-    total = (batch if source.strides[0] else 1) * rows * runs
-    kernel = _kernel(source.dtype, count, in_packs(source, min(_RUN, PACK_BYTES // source.dtype.itemsize)))
-    to = *target.strides[:2], _matrix_bytes(first)
-    return kernel.configure(
-        -(-total // _THREADS), _THREADS, source.strides, to, divisor(runs), divisor(rows), total, columns
-    )
-
-
 @cache
-def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
+def _kernel(dtype: np.dtype, pieces: int, packed: bool, bundle: int) -> Kernel:
     count = min(_RUN, PACK_BYTES // dtype.itemsize)
     read, decode = strips(dtype, FLOAT32, count, packed)
     read_all = joined(read, tuple(range(0, _RUN, count)))
@@ -133,11 +152,12 @@ def _kernel(dtype: np.dtype, pieces: int, packed: bool) -> Kernel:
     rest = repeat(device(lambda pair, bits: (pair[0] - number(bits << 16), pair[1] - number(bits & 0xFFFF0000))), 2)
 
     @cuda.jit
-    def split_float32(words: Any, source: Any, target: Any, runs: Any, rows: Any, total: Any, columns: Any) -> None:
-        index = cuda.blockIdx.x * _THREADS + cuda.threadIdx.x
-        if index >= total:
+    def split_float32(words: Any, source: Any, target: Any, runs: Any, rows: Any, lines: Any, columns: Any) -> None:
+        index = u32(cuda.blockIdx.x * _THREADS + cuda.threadIdx.x)
+        first, run = divide(index // u32(bundle), runs)
+        line = first * bundle + index % u32(bundle)
+        if line >= lines:
             return
-        line, run = divide(index, runs)
         (batch, row), column = divide(line, rows), run * _RUN
         at = words[0] + batch * source[0] + row * source[1] + column * source[2]
         values = decode(read_all(at, source[2], i32(columns - column)))

@@ -15,12 +15,16 @@ from nbkern.memory.layout import Layout
 from nbkern.runtime.kernel import Kernel
 from nbkern.runtime.tensor_maps import tensor_maps
 
-GIVEN = types.Tuple((types.UniTuple(types.UniTuple(types.int32, 3), 2), FRAME))
+NUMBERS = types.UniTuple(types.int32, 3)
 OPERANDS_AT = 0
-"""In `given`, where each operand has three numbers for its loader."""
+"""In `given`, where each operand has numbers for its loader."""
 
 Maps = tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]
 """What `tensor_maps` takes after an address."""
+
+
+def given_type(a: Any = NUMBERS, b: Any = NUMBERS) -> Any:
+    return types.Tuple((types.Tuple((a, b)), FRAME))
 
 
 def described(matrices: Layout, pieces: int = 1) -> tuple[Any, ...]:
@@ -37,7 +41,7 @@ def launcher(
     splits: int,
     processors: int,
     kernel_for: Callable[[Epilogue, Exit], Kernel],
-    numbers: Sequence[tuple[int, int, int]],
+    numbers: Sequence[tuple[Any, ...]],
     maps: Sequence[Maps],
     part: Problem,
 ) -> Gemm:

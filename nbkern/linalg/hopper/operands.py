@@ -9,7 +9,7 @@ from nbkern.intrinsics import wgmma
 from nbkern.intrinsics.barriers import announce
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, multicast_box
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at
 from nbkern.intrinsics.unroll import repeat
 from nbkern.intrinsics.wgmma import ROWS, Tile, await_all_but_last, begin, commit, padded
 from nbkern.linalg.hopper.config import GemmConfig
@@ -27,6 +27,8 @@ class Operand(NamedTuple):
     """The matrices that it is the sum of, largest first. They are neighbours in the batch, and in a stage."""
     blocks: int
     """That share it. Each loads its part of every box for all."""
+    gathered: bool = False
+    """Whether its lines are windows of images."""
 
     @classmethod
     def of(
@@ -71,16 +73,10 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
         for piece in range(operand.pieces)
         for box in range(tile.bytes // tile.box_bytes)
     )
-    size, side, everyone = operand.pieces * tile.bytes, ROW if which == A else COLUMN, (1 << blocks) - 1
-
-    @device
-    def copy(box: Any, stage: Any, source: Any, barrier: Any, x: Any, y: Any, z: Any) -> None:
-        if blocks > 1:
-            multicast_box(stage + box[0], source, barrier, x + box[1], y, z + box[2], everyone)
-        else:
-            load_box(stage + box[0], source, barrier, x + box[1], y, z + box[2])
-
-    copy_all = repeat(copy)
+    size, side, copy = operand.pieces * tile.bytes, ROW if which == A else COLUMN, load_box(blocks)
+    copy_all = repeat(
+        device(lambda box, stage, source, barrier, x, y, z: copy(stage + box[0], source, barrier, x + box[1], y, z + box[2]))
+    )
 
     @device
     def load(stage: Any, barrier: Any, step: Any, context: Any) -> None:

@@ -25,7 +25,7 @@ from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper import results
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
-from nbkern.linalg.hopper.launch import GIVEN, OPERANDS_AT, launcher
+from nbkern.linalg.hopper.launch import OPERANDS_AT, given_type, launcher
 from nbkern.linalg.hopper.main_loop import Multiplier, warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader
 from nbkern.linalg.hopper.order import FIRST_K, ROW
@@ -133,6 +133,6 @@ def _kernel(config: TernaryConfig, x: Operand, unit: float, epilogue: Epilogue, 
         (_loader(config, x.room), loader(x, B, 0, 0)),
         _multiplier(config, x, unit),
         results.finisher(config, epilogue, True, way),
-        GIVEN,
+        given_type(),
         RESULT_MAP + way.by_engine,
     )

@@ -1,0 +1,1 @@
+"""Convolution: as an implicit product, as a product of columns, or directly."""

@@ -1,0 +1,62 @@
+"""Which route a convolution takes, and in how many parts."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from nbkern.dtypes import FLOAT32, FLOAT64
+from nbkern.linalg.cuts import in_turn
+from nbkern.linalg.problem import Gemm
+from nbkern.linalg.second_pass import then_map
+from nbkern.runtime.devices import Device
+from nbkern.vision.conv import columns, direct, few_channels, implicit
+from nbkern.vision.conv.convolution import Convolution
+
+MOST_WORKSPACE = 512 << 20
+MOST_RESULTS = 1 << 29
+"""In one launch, so that indices are 32-bit."""
+SMALL_GROUP = 64
+"""Its channels in, times its channels out. The tensor cores would multiply little but zeros."""
+LONGEST_DIRECT_SUM = 1 << 15
+"""A longer one would lose accuracy."""
+LEAST_SPLIT_WORK = 1 << 27
+"""Multiplications in float32 that repay the launches which the pieces take."""
+
+
+def _on_hopper(gpu: Device) -> bool:
+    return gpu.has_wgmma
+
+
+def _route(operation: str, conv: Convolution, gpu: Device) -> tuple[Callable[[], Gemm], int]:
+    """What makes its plan, and the bytes of workspace that grow with the images."""
+    (filters, channels, _, _), depth, dtype = conv.weight.shape, math.prod(conv.weight.shape[1:]), conv.result.dtype
+    short, narrow = depth <= LONGEST_DIRECT_SUM, conv.groups > 1 or filters < 8
+    if short and narrow and (channels == 1 or channels * filters // conv.groups <= SMALL_GROUP):
+        return partial(direct.plan, conv), 0
+    pays = dtype != FLOAT32 or (short and conv.result.size * depth >= LEAST_SPLIT_WORK)
+    if _on_hopper(gpu) and dtype != FLOAT64 and pays and not columns.in_place(conv):
+        folded = None if implicit.by_rows(conv) else few_channels.folded(conv)
+        if folded and implicit.takes(folded):
+            planner = partial(implicit.plan, gpu=gpu)
+            return partial(few_channels.plan, conv, gpu.multiprocessors, planner), folded.x.high + implicit.room(folded)
+        if implicit.takes(conv):
+            return partial(implicit.plan, conv, gpu), implicit.room(conv)
+    return partial(columns.plan, operation, conv, gpu), columns.room(conv)
+
+
+def plan(operation: str, gpu: Device, conv: Convolution) -> Gemm:
+    """For a result that is not empty."""
+    if not conv.weight.size:
+        return then_map(conv.product(conv.x, conv.weight, conv.outputs), None)
+    for axis in 2, 3:  # leaves out the pixels after the last window
+        conv = conv.cut(axis, 0, conv.result.shape[axis])[0]
+    make, room = _route(operation, conv, gpu)
+    (images, _, rows, width), parts = conv.result.shape, max(room / MOST_WORKSPACE, conv.result.size / MOST_RESULTS)
+    axis = 0 if images > 1 else 2 if rows > 1 and 8 * rows >= width else 3
+    length = conv.result.shape[axis]
+    if parts <= 1 or length == 1:
+        return make()
+    step = max(int(length / math.ceil(parts + 0.1)), 1)
+    step = -(-length // -(-length // step))
+    cuts = (conv.cut(axis, start, min(start + step, length)) for start in range(0, length, step))
+    return in_turn(cuts, partial(plan, operation, gpu))

@@ -1,0 +1,107 @@
+"""A convolution, as the routes take it. Its launch has the words of a product."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.linalg.cuts import sliced
+from nbkern.linalg.problem import BIAS, RESIDUAL, WORDS, A, B, C, Problem
+from nbkern.memory.layout import Layout, Shape, dense_strides, layout
+from nbkern.memory.views import reshaped_strides
+
+CHANNELS_LAST = 0, 2, 3, 1
+_FIELDS = {A: "x", B: "weight", C: "result", BIAS: "bias", RESIDUAL: "residual"}
+
+
+def permuted(array: Layout, axes: Sequence[int]) -> Layout:
+    shape, strides = (tuple(each[axis] for axis in axes) for each in (array.shape, array.strides))
+    return layout(shape, strides, array.dtype, array.phase)
+
+
+def reshaped(array: Layout, *shape: int) -> Layout | None:
+    """If its strides allow. An axis of length 1 gets the stride 0."""
+    strides = reshaped_strides(array, shape)
+    return strides and layout(shape, tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True)), array.dtype, array.phase) or None
+
+
+def in_packed_pixels(shape: Shape, dtype: np.dtype) -> Layout:
+    """New channels-last images, each of whose pixels starts a pack."""
+    images, channels, *sides = shape
+    room = images, channels + -channels % (PACK_BYTES // dtype.itemsize), *sides
+    return layout(shape, dense_strides(room, dtype, CHANNELS_LAST), dtype, 0)
+
+
+class Slide(NamedTuple):
+    """Along one axis, tap `j` of window `i` is the pixel `i * stride + j * dilation - before`, or else zero."""
+
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+
+
+class Convolution(NamedTuple):
+    """`result = activation(conv(x, weight) + bias + residual)`.
+
+    Each array has four axes and any strides, and the terms have the result's shape. `residual` may be the very
+    elements of `result`; nothing else overlaps it.
+    """
+
+    x: Layout
+    weight: Layout
+    result: Layout
+    bias: Layout | None
+    residual: Layout | None
+    down: Slide
+    across: Slide
+    groups: int
+    activation: Any
+    tf32: bool
+
+    @property
+    def arrays(self) -> tuple[Any, ...]:
+        return self.x, self.weight, self.result, None, self.bias, self.residual
+
+    @property
+    def outputs(self) -> dict[int, Layout]:
+        """The result and the terms that there are."""
+        return {place: each for place, each in enumerate(self.arrays) if each and place >= C}
+
+    def replacing(self, arrays: dict[int, Any]) -> "Convolution":
+        return self._replace(**{_FIELDS[place]: each for place, each in arrays.items()})
+
+    def reach(self, axis: int, start: int = 0, stop: int | None = None) -> tuple[int, int]:
+        """From the first pixel of these windows to past their last, padding included."""
+        stride, dilation, before = self.down if axis == 2 else self.across
+        last = (self.result.shape[axis] if stop is None else stop) - 1
+        return start * stride - before, last * stride + (self.weight.shape[axis] - 1) * dilation - before + 1
+
+    @property
+    def padded(self) -> bool:
+        return any(self.reach(axis)[0] or self.reach(axis)[1] > self.x.shape[axis] for axis in (2, 3))
+
+    def cut(self, axis: int, start: int, stop: int) -> tuple["Convolution", list[int]]:
+        """Some of the result's images, rows or columns, with the pixels that they need; and what it adds to each word."""
+        parts, (low, high), part = {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()}, (start, stop), self
+        if axis:
+            (first, end), length = self.reach(axis, start, stop), self.x.shape[axis]
+            low = min(max(first, 0), length - 1)
+            high, name = max(min(end, length), low + 1), "down" if axis == 2 else "across"
+            part = self._replace(**{name: getattr(self, name)._replace(before=low - first)})
+        parts[A] = sliced(self.x, axis, low, high)
+        offsets = [parts[place][1] if place in parts else 0 for place in range(WORDS)]
+        return part.replacing({place: each for place, (each, _) in parts.items()}), offsets
+
+    def matrices(self, array: Layout, per_image: bool) -> Layout | None:
+        """An output as (images, groups, pixels, channels). Unless `per_image`, all the pixels count as one image's."""
+        images, channels, rows, columns = array.shape
+        grouped = reshaped(array, images, self.groups, channels // self.groups, rows, columns)
+        assert grouped
+        batch, pixels = (images, rows * columns) if per_image else (1, images * rows * columns)
+        order = (0, 1, 3, 4, 2) if per_image else (1, 0, 3, 4, 2)
+        return reshaped(permuted(grouped, order), batch, self.groups, pixels, channels // self.groups)
+
+    def product(self, a: Layout, b: Layout, outputs: dict[int, Any]) -> Problem:
+        c = outputs[C]
+        return Problem(a, b, c, None, outputs.get(BIAS), outputs.get(RESIDUAL), c.dtype, self.activation, tf32=self.tf32)

@@ -1,0 +1,59 @@
+"""Seeded convolutions, and the means of sending them down each route."""
+
+import numpy as np
+from conftest import SIMULATED
+from support import needs_hopper
+from vision_cases import arranged, channels_last, pick
+
+import nbkern as nk
+from nbkern.dispatch.shortcut import Operation
+from nbkern.dtypes import BY_NAME
+from nbkern.linalg.hopper import cost
+from nbkern.runtime.devices import Device
+from nbkern.vision import conv2d
+from nbkern.vision.conv import choice
+
+SMALL = nk.GemmConfig(64, 32, 64, stages=2, producer_warps=2, consumer_warps=4)
+
+
+def forget_plans():
+    Operation._remembered.cache_clear()
+    conv2d._Convolving._plan.cache_clear()
+
+
+def take_route(monkeypatch, route, config=None):
+    """Wherever it can be taken. The simulator gets small tiles."""
+    forget_plans()
+    monkeypatch.setattr(choice, "SMALL_GROUP", {"direct": 1 << 30}.get(route, 0))
+    if route == "implicit":
+        needs_hopper()
+        monkeypatch.setattr(choice, "LEAST_SPLIT_WORK", 0)
+    monkeypatch.setattr(choice, "_on_hopper", lambda gpu: route == "implicit")
+    if config or SIMULATED:
+        shape = vars(config or SMALL)
+        monkeypatch.setattr(cost, "candidates", lambda dtype, *_: [nk.GemmConfig(**shape | {"dtype": dtype})])
+
+
+def convolution(random, large=not SIMULATED):
+    """The shapes of x and the weight, and the keywords."""
+    groups = pick(random, 1, 1, 1, 1, 1, 2, 3)
+    channels = pick(random, 1, 3, 3, 8, 16, 19, 32, *((24, 64, 64, 72, 128) * large))
+    filters = pick(random, 1, 4, 8, 9, 16, *((40, 64, 67, 136) * large))
+    same, axes = random.random() < 0.2, []
+    for _ in range(2):
+        taps, gap = pick(random, 1, 1, 2, 3, 3, 3, 4, *((5, 7) * large)), pick(random, 1, 1, 1, 2, 3)
+        padding, stride = pick(random, 0, taps // 2, taps // 2, taps + 1), 1 if same else pick(random, 1, 1, 2, 2, 3, 9)
+        least = max((taps - 1) * gap + 1 - 2 * padding, 1)
+        axes.append((least + int(random.integers(40 if large else 6)), taps, stride, padding, gap))
+    sides, kernel, stride, padding, dilation = zip(*axes, strict=True)
+    padding = "same" if same else padding if any(padding) else "valid"
+    keywords = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return (pick(random, 1, 2, 3), groups * channels, *sides), (groups * filters, channels, *kernel), keywords
+
+
+def normal(random, shape, dtype, spread=1.0):
+    return random.normal(0, spread, shape).astype(BY_NAME[dtype])
+
+
+def placed(random, x, weight):
+    return arranged(random, x), nk.to_device(pick(random, weight, channels_last(weight)))
