@@ -27,6 +27,7 @@ from nbkern.reduce.totals import sum as sum
 from nbkern.runtime.context import DeviceInfo, device_info, is_available
 from nbkern.runtime.graph import Graph
 from nbkern.runtime.scopes import current_stream, device, stream
+from nbkern.vision.clip.loss import clip_loss
 from nbkern.vision.contrastive import contrastive_loss
 from nbkern.vision.conv2d import conv2d, patch_embed
 from nbkern.vision.focal import sigmoid_focal_loss
@@ -40,12 +41,12 @@ _methods.bind()
 
 # Without `sum` and `max`, so that a star import does not hide Python's.
 __all__ = [
-    "SGD", "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError",
-    "OutOfMemoryError", "TernaryWeight", "__version__", "adaptive_avg_pool2d", "add", "any_nonfinite", "argmax",
-    "asarray", "avg_pool2d", "axpy", "bias_add", "cast", "cast_many", "concatenate", "contrastive_loss", "copy",
-    "cross_entropy", "current_stream", "device", "device_info", "divide", "empty", "empty_cache", "exp", "fuse", "gelu",
-    "global_norm", "interpolate", "is_available", "layer_norm", "linear", "log", "matmul", "max_pool2d", "mean",
-    "mse_grad", "multiply", "normalize", "pinned_empty", "power", "prefetch", "preprocess", "relu", "relu_grad",
-    "rms_norm", "roi_align", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream", "subtract",
-    "synchronize", "to_device", "to_host", "zeros",
+    "Adam", "AdamW", "Array", "CudaError", "DeviceInfo", "GemmConfig", "Graph", "NoDeviceError", "OutOfMemoryError",
+    "SGD", "TernaryWeight", "__version__", "adaptive_avg_pool2d", "add", "any_nonfinite", "argmax", "asarray",
+    "avg_pool2d", "axpy", "bias_add", "cast", "cast_many", "clip_loss", "concatenate", "contrastive_loss", "conv2d",
+    "copy", "cross_entropy", "current_stream", "device", "device_info", "divide", "empty", "empty_cache", "exp", "fuse",
+    "gelu", "global_norm", "interpolate", "is_available", "layer_norm", "linear", "log", "matmul", "max_pool2d", "mean",
+    "mse_grad", "multiply", "normalize", "patch_embed", "pinned_empty", "power", "prefetch", "preprocess", "relu",
+    "relu_grad", "rms_norm", "roi_align", "sigmoid", "sigmoid_focal_loss", "silu", "softmax", "sqrt", "stream",
+    "subtract", "synchronize", "to_device", "to_host", "zeros",
 ]  # fmt: skip

@@ -12,7 +12,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.architecture import architecture
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx, typed
-from nbkern.intrinsics.division import exp2, reciprocal, root
+from nbkern.intrinsics.division import exp2, log2, reciprocal, root
 from nbkern.intrinsics.scalar import as_plain, call_plain
 from nbkern.intrinsics.unroll import folded, in_turn, pairwise, regroup, repeat
 
@@ -100,6 +100,11 @@ def quick_exp(dtype: np.dtype) -> Function:
     """In float32, two instructions. The error grows with the argument, so it suits terms beside exp(0)."""
     factor = np.float32(math.log2(math.e))
     return device(lambda x: exp2(x * factor)) if dtype == FLOAT32 else library("exp", dtype)
+
+
+_LN_2 = np.float32(math.log(2))
+quick_log = device(lambda x: log2(x) * _LN_2)
+"""Of a float32, in two instructions."""
 
 
 @cache

@@ -43,8 +43,13 @@ def nested(shuffle: Function, depth: int) -> Function:
     return shuffle if SIMULATED or depth == 0 else repeat(nested(shuffle, depth - 1))
 
 
+def among_lanes(combine: Function, distances: tuple[int, ...]) -> Function:
+    """Combines the tuples of the lanes that differ in these bits, place by place. Each of them gets the result."""
+    swap = nested(shuffle_xor, 1)
+    merge = folded(device(lambda values, distance: combine(values, swap(values, distance))))
+    return device(lambda values: merge(values, distances))
+
+
 def warp_total(lanes: int) -> Function:
     """Adds a tuple of floats up, place by place, over each group of so many neighbouring lanes."""
-    swap, distances = nested(shuffle_xor, 1), tuple(1 << i for i in range(lanes.bit_length() - 1))
-    merge = folded(device(lambda sums, distance: added(sums, swap(sums, distance))))
-    return device(lambda sums: merge(sums, distances))
+    return among_lanes(added, tuple(1 << i for i in range(lanes.bit_length() - 1)))

@@ -144,3 +144,14 @@ flatten = _rearranging(lambda rows: tuple([each for row in rows for each in row]
 def recut(length: int) -> Function:
     """The items of all the rows, in rows of this length."""
     return _rearranging(lambda rows: tuple(zip(*[iter(flatten.twin(rows))] * length, strict=True)))  # type: ignore[attr-defined]
+
+
+@lru_cache
+def picked(places: tuple[tuple[int, ...], ...]) -> Function:
+    """Rows of the items at these places, counted through all the rows."""
+
+    def arrange(rows: Sequence[Sequence[Any]]) -> tuple[Any, ...]:
+        items = flatten.twin(rows)  # type: ignore[attr-defined]
+        return tuple(tuple(items[place] for place in row) for row in places)
+
+    return _rearranging(arrange)

@@ -25,6 +25,15 @@ def check_reduction(operation: str, reduction: Any) -> None:
         raise ValueError(f"{operation}: reduction is {reduction!r}; it takes 'none', 'sum' or 'mean'")
 
 
+def tuple_targets(call: Call, out: Any, layouts: Sequence[Layout]) -> list[tuple[Any, Any, Layout]]:
+    """For each result of several: what `Call.result` takes first."""
+    wanted = list(zip(*call.targets(out, len(layouts)), layouts, strict=True))
+    for i, (_, target, layout) in enumerate(wanted):
+        if target is not None:
+            call.require(target, layout.shape, layout.dtype, f"out[{i}]")
+    return wanted
+
+
 def loss_results(
     call: Call, out: Any, loss: Layout, gradient: Layout | None, reads: Sequence[Array], reads_in_step: Sequence[Array]
 ) -> tuple[Array, list[Array]]:
@@ -32,12 +41,8 @@ def loss_results(
     everything = [*reads, *reads_in_step]
     if gradient is None:
         return call.checked_result(out, loss, everything), []
-    outs, targets = call.targets(out, 2)
-    for i, (target, layout) in enumerate(zip(targets, (loss, gradient), strict=True)):
-        if target is not None:
-            call.require(target, layout.shape, layout.dtype, f"out[{i}]")
-    first = call.result(outs[0], targets[0], loss, everything)
-    return first, [call.result(outs[1], targets[1], gradient, reads, reads_in_step)]
+    first, second = tuple_targets(call, out, (loss, gradient))
+    return call.result(*first, everything), [call.result(*second, reads, reads_in_step)]
 
 
 def loss_returned(call: Call) -> Any:

@@ -1,7 +1,9 @@
 """The warp-specialized kernel on 16-bit and FP8 matrices, which are dense or gathered."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
 from nbkern.dtypes import FP8
 from nbkern.linalg.epilogue import Epilogue
@@ -9,7 +11,7 @@ from nbkern.linalg.hopper import cost, gather, results
 from nbkern.linalg.hopper.config import GemmConfig, always_promoted
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
 from nbkern.linalg.hopper.launch import NUMBERS, given_type, launcher
-from nbkern.linalg.hopper.main_loop import warp_specialized
+from nbkern.linalg.hopper.main_loop import Finisher, warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
 from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, by_columns, transposed, turned
 from nbkern.linalg.split_k import in_parts
@@ -22,11 +24,21 @@ _LONGEST_RUN = {4: 1 << 10, 2: 1 << 15}
 """By the result's size: the K beyond which the tensor cores' truncation would show in it."""
 
 
+class Choice(NamedTuple):
+    config: GemmConfig
+    promoted: bool
+    splits: int = 1
+    pieces: tuple[int, ...] = (1, 1)
+    unit: float = 1
+    gathers: gather.Gathers = (None, None)
+    finisher: Callable[[GemmConfig, Epilogue, bool, Exit], Finisher] = results.finisher
+
+
 def drifts(problem: Problem) -> bool:
     return problem.sides[3] > _LONGEST_RUN[problem.c.dtype.itemsize]
 
 
-def _usable(lines: Layout) -> bool:
+def usable(lines: Layout) -> bool:
     return addressable(lines) or (lines.dtype not in FP8 and addressable(transposed(lines)))
 
 
@@ -35,7 +47,7 @@ def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
     stand_ins, fp8 = {}, problem.dtype in FP8
     for which, lines in (A, problem.a), (B, transposed(problem.b)):
         dtype = lines.dtype if fp8 else problem.dtype
-        if lines.dtype != dtype or not _usable(lines):
+        if lines.dtype != dtype or not usable(lines):
             new = stand_in(lines, dtype, by_columns(lines) and not fp8, aligned=True)
             stand_ins[which] = new if which == A else transposed(new)
     return through(problem, stand_ins, partial(on_usable, config, gpu))
@@ -57,40 +69,32 @@ def on_usable(
     promoted = always_promoted(problem.dtype) or drifts(problem)
     chosen, splits, turn = cost.choose(problem, config, promoted, gpu.multiprocessors, gathers)
     order = slice(None, None, -1 if turn else 1)
-    planner = partial(_as_chosen, chosen, splits, promoted, pieces[order], unit, gathers[order], gpu.multiprocessors)
+    planner = partial(as_chosen, Choice(chosen, promoted, splits, pieces[order], unit, gathers[order]), gpu)
     return turned(problem, planner) if turn else planner(problem)
 
 
-def _as_chosen(
-    config: GemmConfig,
-    splits: int,
-    promoted: bool,
-    pieces: tuple[int, ...],
-    unit: float,
-    gathers: gather.Gathers,
-    processors: int,
-    problem: Problem,
-) -> Gemm:
+def as_chosen(choice: Choice, gpu: Device, problem: Problem) -> Gemm:
+    config, promoted, splits, pieces, unit, gathers, finisher = choice
     operands, maps, numbers = [], [], []
-    for which, lines in (A, problem.a), (B, transposed(problem.b)):
-        operand, windows = Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted), gathers[which]
+    for lines, which, windows in zip((problem.a, transposed(problem.b)), (A, B), gathers, strict=True):
+        operand = Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted)
         operands.append(operand := windows.fitted(operand) if windows else operand)
         maps.append(windows.maps(operand, lines) if windows else operand.maps(lines))
         numbers.append(windows.run_time(operand, lines) if windows else operand.run_time(lines))
-    kernel_for = partial(_kernel, config, *operands, promoted, unit)
-    return in_parts(problem, splits, partial(launcher, config, splits, processors, kernel_for, numbers, maps))
+    kernel_for = partial(_kernel, config, *operands, promoted, unit, finisher)
+    return in_parts(problem, splits, partial(launcher, config, splits, gpu.multiprocessors, kernel_for, numbers, maps))
 
 
 @lru_cache(maxsize=256)
 def _kernel(
-    config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float, epilogue: Epilogue, way: Exit
+    config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float, finisher: Any, epilogue: Epilogue, way: Exit
 ) -> Kernel:
     maps_of_a, (load_a, load_b) = RESULT_MAP + way.by_engine, (gather.loader if each.gathered else loader for each in (a, b))
     return warp_specialized(
         config,
         (load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)),
         multiplier(config, a, b, promoted, unit),
-        results.finisher(config, epilogue, promoted, way),
+        finisher(config, epilogue, promoted, way),
         given_type(*(gather.WALK if each.gathered else NUMBERS for each in (a, b))),
         maps_of_a + 2,
     )

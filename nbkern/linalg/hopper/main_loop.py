@@ -51,6 +51,8 @@ class Finisher(NamedTuple):
     """`(results, part)`. One part goes after each of the next tile's first steps."""
     parts: int
     no_results: Any
+    overwrites: bool = False
+    """Whether `finish` needs the sums' own registers, which the next tile then cannot simply take over."""
 
 
 def follower(stages: int) -> Function:
@@ -76,7 +78,7 @@ def warp_specialized(
     teams, fills, producers = consumers // team_warps, len(loaders), min(config.producer_warps, len(loaders))
     empty_at = barriers_at + stages * BARRIER_BYTES
     turn_at = empty_at + stages * BARRIER_BYTES
-    (zeros, add, settle, lags), (prepare, finish, send, parts, no_results) = multiplier, finisher
+    (zeros, add, settle, lags), (prepare, finish, send, parts, no_results, overwrites) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
     hands_over, following = config.hands_over_registers, follower(stages)
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
@@ -143,11 +145,11 @@ def warp_specialized(
             context = tile, warp, words, given, maps
             if not parts:
                 prepared = prepare(context)
+            if overwrites or not lags:
+                sums = zeros
             if ping_pong and more:  # a team that ran ahead would take another's lap for its own
                 wait(barrier_of(turn_at, team), turn)
                 turn = u32(turn ^ 1)
-            if not lags:
-                sums = zeros
             while more and step < steps:
                 wait(barrier_of(barriers_at, place[0]), place[1])
                 sums = add(sums, u32(shared_start() + place[0] * stage_bytes), group, step)

@@ -7,7 +7,7 @@ import numpy as np
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.barriers import sync_warp
 from nbkern.intrinsics.bits import i32, to_bits, u32
-from nbkern.intrinsics.define import device
+from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.narrow import pair_encoder
 from nbkern.intrinsics.shared import shared_start
 from nbkern.intrinsics.tensor_copy import await_stores
@@ -28,9 +28,20 @@ def holds_results(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: E
     return way.by_engine and not config.ping_pong and needed < config.spare_registers(promoted)
 
 
+def first_row(config: GemmConfig) -> Function:
+    """Of a warp, given the context. It has 16 rows of each of its warpgroup's slabs."""
+    team_warps, group_rows = config.team_warps, ROWS * config.slabs
+
+    @device
+    def row(context: Any) -> Any:
+        in_team = i32(u32(context[1]) % u32(team_warps))
+        return i32(context[0][ROW] + (in_team >> 2) * group_rows + (in_team & 3) * WARP_ROWS)
+
+    return row
+
+
 def finisher(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) -> Finisher:
-    size, places, team_warps, group_rows = way.itemsize, way.places, config.team_warps, ROWS * config.slabs
-    corners = config.corners(way.columns)
+    size, places, corners = way.itemsize, way.places, config.corners(way.columns)
     slots = max(each for each in range(1, config.slots + 1) if len(corners) % each == 0)
     boxes = tuple((*corner, i % slots * SLOT_BYTES, i) for i, corner in enumerate(corners))
     (fetch, apply), slots_at, warp_bytes = evaluator(epilogue, places), config.slots_at, config.slots * SLOT_BYTES
@@ -41,10 +52,8 @@ def finisher(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) 
     else:
         encode = repeat(device(lambda pair: (_bits(pair[0]), _bits(pair[1]))))
 
-    @device
-    def corner_of(box: Any, context: Any) -> Any:
-        tile, in_team = context[0], i32(u32(context[1]) % u32(team_warps))
-        return i32(tile[ROW] + (in_team >> 2) * group_rows + (in_team & 3) * WARP_ROWS + box[0]), tile[COLUMN] + box[1]
+    warp_row = first_row(config)
+    corner_of = device(lambda box, context: (i32(warp_row(context) + box[0]), context[0][COLUMN] + box[1]))
 
     @device
     def fetch_box(box: Any, context: Any) -> Any:

@@ -30,7 +30,7 @@ ROWS = 8
 MOST_TAPS, MOST_STRIDE = 7, 2
 """Down a window whose rows are unrolled, so that the windows of a strip share their pixels."""
 MOST_BLOCKS = 1 << 20
-_CHANNELS_INNERMOST = 2, 3, 1, 0
+_FILTERS_INNERMOST = 2, 3, 1, 0
 
 
 class Variant(NamedTuple):
@@ -40,8 +40,9 @@ class Variant(NamedTuple):
     channels_inner: bool
     loaded: int
     """Of x's channels: one for each of the result's, or one for all."""
+    weighed: int
     stored: int
-    """Of the result's, in one access."""
+    """Of the filters and of the result's channels, in one access."""
     rows: int
     taps: int
     stride: int
@@ -72,14 +73,14 @@ def _in_packs(images: Layout) -> bool:
     return images.dtype.itemsize <= 4 and pixels.pack_across_channels(images, images) >= PACK
 
 
-def plan(conv: Convolution, most_blocks: int = MOST_BLOCKS) -> Gemm:
-    """With `most_blocks`, for a launch that is likely to be called off, it is one kernel."""
-    group_outputs, depthwise = conv.weight.shape[0] // conv.groups, conv.x.shape[1] == conv.groups == conv.weight.shape[0]
-    loaded = PACK if depthwise and _in_packs(conv.x) else 1
-    pack = PACK if loaded > 1 or (group_outputs % PACK == 0 and conv.result.dtype.itemsize <= 4) else 1
-    packed = dense_layout(conv.weight.shape, computed_as(conv.result.dtype), _CHANNELS_INNERMOST)
-    stand_ins = {B: packed} if pack > 1 else {}
-    return through(conv, stand_ins, lambda usable: _launch(usable, pack, loaded, most_blocks))
+def plan(conv: Convolution, most_blocks: int = 0) -> Gemm:
+    """`most_blocks` is for a launch that is likely to be called off. Then nothing is copied first."""
+    (filters, channels, _, _), narrow = conv.weight.shape, conv.result.dtype.itemsize <= 4
+    loaded = PACK if narrow and channels == 1 and conv.groups == filters and _in_packs(conv.x) else 1
+    pack = PACK if loaded > 1 or (narrow and filters // conv.groups % PACK == 0) else 1
+    copied = pack > 1 and not most_blocks
+    stand_ins = {B: dense_layout(conv.weight.shape, computed_as(conv.result.dtype), _FILTERS_INNERMOST)} if copied else {}
+    return through(conv, stand_ins, lambda usable: _launch(usable, pack, loaded, copied, most_blocks or MOST_BLOCKS))
 
 
 def _sheets(images: Layout) -> Layout:
@@ -88,7 +89,7 @@ def _sheets(images: Layout) -> Layout:
     return layout((2, rows, channels), (math.gcd(image, column), row, channel), images.dtype, images.phase)
 
 
-def _launch(conv: Convolution, pack: int, loaded: int, most_blocks: int) -> Gemm:
+def _launch(conv: Convolution, pack: int, loaded: int, copied: bool, most_blocks: int) -> Gemm:
     x, weight, result = conv[:3]
     down, across = (_Axis(*(each.shape[axis] for each in conv[:3]), *slide) for axis, slide in ((2, conv.down), (3, conv.across)))
     unrolled = down.taps <= MOST_TAPS and down.stride <= MOST_STRIDE and down.dilation == 1
@@ -96,7 +97,7 @@ def _launch(conv: Convolution, pack: int, loaded: int, most_blocks: int) -> Gemm
     rows, inner = 1 if down.outputs == 1 else ROWS // stride, is_channels_last(result)
     epilogue = Epilogue.of(conv.product(x, weight, {place: _sheets(each) for place, each in conv.outputs.items()}), pack)
     stored = pack if _in_packs(result) else 1
-    variant = Variant(x.dtype, weight.dtype, epilogue, inner, loaded, stored, rows, taps, stride)
+    variant = Variant(x.dtype, weight.dtype, epilogue, inner, loaded, pack if copied else 1, stored, rows, taps, stride)
 
     (images, channels, _, columns), strips = result.shape, -(-down.outputs // rows)
     lengths = (channels // pack, columns, strips) if inner else (columns, strips, channels // pack)
@@ -108,10 +109,10 @@ def _launch(conv: Convolution, pack: int, loaded: int, most_blocks: int) -> Gemm
 
 @lru_cache(maxsize=256)
 def _kernel(variant: Variant) -> Kernel:
-    x_type, weight_type, epilogue, inner, loaded, stored, rows, taps, stride = variant
+    x_type, weight_type, epilogue, inner, loaded, weighed, stored, rows, taps, stride = variant
     summed, pack, lines = epilogue.summed, epilogue.together, (rows - 1) * stride + taps
     read_x, decode_x = pixels.reader(x_type, summed, (0,), loaded, 0)
-    read_weights, decode_weights = pixels.reader(weight_type, summed, (0,), pack, 0)
+    read_weights, decode_weights = pixels.reader(weight_type, summed, tuple(range(0, pack, weighed)), weighed, 0)
     write = pixels.writer(epilogue.result, tuple(range(0, pack, stored)), stored)
     each_line, each_row, each_channel = tuple(range(lines)), tuple(range(rows)), tuple(range(pack))
     x_lines, weight_lines, result_lines = map(progression, (lines, taps, rows))
@@ -120,7 +121,7 @@ def _kernel(variant: Variant) -> Kernel:
     each_tap, own_pixel = tuple(range(taps)), int(loaded > 1)
 
     load_x = repeat(device(lambda line, at, y, step, height: decode_x(read_x(at, 0, u32(y + line * step) < height))), 2)
-    load_weights = repeat(device(lambda at: decode_weights(read_weights(at, 0, 1))))
+    load_weights = repeat(device(lambda at, step: decode_weights(read_weights(at, step, pack))))
     add_pack = repeat(device(lambda total, channel, weight, values: total + weight * values[channel * own_pixel]), 3)
     add_taps = folded(
         device(lambda sums, tap, row, values, weights: add_pack(sums, each_channel, weights[tap], values[row * stride + tap]))
@@ -145,7 +146,7 @@ def _kernel(variant: Variant) -> Kernel:
             height = u32(down.length if u32(x) < u32(across.length) else 0)
             values = load_x(each_line, x_lines(at, far(grid.row_step, source.row)), y, grid.row_step, height)
             taps_at = own + far(c, weight.channel) + far(j, weight.row) + far(i, weight.column)
-            sums, i = add_rows(sums, each_row, values, load_weights(weight_lines(taps_at, weight.row))), i32(i + 1)
+            sums, i = add_rows(sums, each_row, values, load_weights(weight_lines(taps_at, weight.row), weight.image)), i32(i + 1)
             if i == across.taps:
                 i, j = i32(0), i32(j + taps)
                 if j == down.taps:

@@ -1,0 +1,1 @@
+"""The CLIP loss, a panel of similarities at a time."""

@@ -1,0 +1,146 @@
+"""`clip_loss`. Each item's own logit is kept apart from the others, so that a small loss is not lost in rounding."""
+
+import math
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from nbkern.dispatch.call import Call
+from nbkern.dtypes import FLOATS, Kind, as_dtype, computed_as, promote
+from nbkern.elementwise.cast import caster, converted
+from nbkern.elementwise.engine import Map
+from nbkern.elementwise.formulas import builtin, formula_body
+from nbkern.intrinsics.define import device
+from nbkern.intrinsics.numbers import library
+from nbkern.memory.array import Array
+from nbkern.memory.layout import Layout, dense_layout, dense_like
+from nbkern.reduce.arguments import held_as, loss_returned, tuple_targets
+from nbkern.reduce.engine.fold import Fold
+from nbkern.reduce.engine.plan import run
+from nbkern.reduce.softmax import exponentials
+from nbkern.reduce.totals import summing
+from nbkern.runtime.formula import Formula
+from nbkern.vision.clip import panels, tiles
+from nbkern.vision.clip.panels import RAISED, Panels, Scale, multiply, new
+
+
+def _gap(a: Any, b: Any) -> Any:
+    return 0 if a == b else a - b
+
+
+def _joined(a: Any, b: Any) -> Any:
+    return max(a, b) + math.log1p(math.exp(-abs(_gap(a, b))))
+
+
+def _miss(others: Any, own: Any) -> Any:
+    return 1 / (1 + math.exp(_gap(own, others)))
+
+
+_JOINED = builtin("clip_loss", _joined)
+_LOSSES = builtin("clip_loss", lambda others, own, share: share * _joined(_gap(others, own), 0))
+_OWN_SLOPES = builtin("clip_loss", lambda row, column, own: -RAISED * (_miss(row, own) + _miss(column, own)))
+_PRODUCT = Formula(lambda total, share, scale, grad_scale: total * (share * scale * grad_scale))
+
+
+@cache
+def _scaling(result: np.dtype) -> Map:
+    def specialize(kinds: tuple[Kind, ...]) -> Any:
+        return formula_body(_PRODUCT, kinds, [kinds[0]] * len(kinds), [result])
+
+    return Map("clip_loss", ("total", "share", "logit_scale", "grad_scale"), specialize)
+
+
+@cache
+def _logarithm_of_total(held: np.dtype) -> Fold:
+    log = library("log", held)
+    return replace(exponentials(held), finish=device(lambda state, line, settings: (state[0] + log(state[1]),)))
+
+
+def _cuts(length: int, most: int) -> list[slice]:
+    step = -(-length // -(-length // most))
+    step += -step % min(most, 256)
+    return [slice(start, start + step) for start in range(0, length, step)]
+
+
+def _statistics(route: Panels) -> tuple[Array, Array]:
+    """For the rows and the columns, the logarithm of the total of the others' exponentials. Then the own logits."""
+    count, held = len(route.a), route.held
+    others, own, cuts = new(held, 2, count), new(held, count), _cuts(count, route.forward_side)
+    for i, rows in enumerate(cuts):
+        for j, columns in enumerate(cuts):
+            partials = route.partials(route.a[rows], route.b[columns], own[rows] if i == j else None)
+            for each, so_far, later in zip(partials, (others[0, rows], others[1, columns]), (j, i), strict=True):
+                whole = new(held, len(so_far)) if later else so_far
+                run(route.call, _logarithm_of_total(held), (0,), (each, whole))
+                if later:
+                    _JOINED.run((so_far, whole), (so_far,))
+            del partials, each
+    return others, own
+
+
+def _differentiate(route: Panels, others: Array, own: Array, grad_scale: Scale, gradients: list[Array]) -> None:
+    call, a, b, held, (of_a, of_b, of_scale) = route.call, route.a, route.b, route.held, gradients
+    wholes, own_slopes, cuts = new(held, *others.shape), new(held, len(own)), _cuts(len(own), panels.SIDE)
+    _JOINED.run((others, own), (wholes,))
+    _OWN_SLOPES.run((others[0], others[1], own), (own_slopes,))
+    for_b, for_scale, share = new(held, *b.shape), new(held, len(cuts), len(cuts)), 1 / (RAISED * others.size)
+    for i, rows in enumerate(cuts):
+        for_a = new(held, *a[rows].shape)
+        for j, columns in enumerate(cuts):
+            diagonal = own_slopes[rows] if i == j else None
+            slopes, parts = route.slopes(a[rows], b[columns], wholes[0, rows], wholes[1, columns], diagonal)
+            run(call, summing(held), (0, 1), (parts, for_scale[i, j, ...]))
+            multiply(call, slopes, b[columns], for_a, j > 0)
+            multiply(call, slopes.T, a[rows], for_b[columns], i > 0)
+            del slopes
+        _scaling(of_a.dtype).run((for_a, share, route.scale, grad_scale), (of_a[rows],))
+    _scaling(of_b.dtype).run((for_b, share, route.scale, grad_scale), (of_b,))
+    run(call, summing(held), (0, 1), (for_scale, whole := new(held)))
+    _scaling(of_scale.dtype).run((whole, share, 1.0, grad_scale), (of_scale,))
+
+
+def _like_scale(scale: Any, held: np.dtype) -> Layout:
+    """Its gradient's layout."""
+    dtype = as_dtype("clip_loss: logit_scale", getattr(scale, "dtype", held))
+    return dense_layout(tuple(getattr(scale, "shape", ())), dtype if dtype in FLOATS else held)
+
+
+def _on_hopper(call: Call) -> bool:
+    return call.stream.device.has_wgmma
+
+
+def clip_loss(
+    a: Any, b: Any, logit_scale: Any, *, return_grad: bool = False, grad_scale: Any = 1.0, out: Any = None
+) -> Any:
+    """The mean of both directions' mean InfoNCE over `logit_scale * a @ b.T`, for `a` and `b` of `(N, D)`.
+
+    With `return_grad` it gives the loss and then `grad_scale` times the gradients for `a`, `b` and `logit_scale`.
+    """
+    call = Call("clip_loss")
+    a, b = call.input("a", a), call.input("b", b)
+    held_as("clip_loss", "a", a.dtype), held_as("clip_loss", "b", b.dtype)
+    if a.ndim != 2 or a.shape != b.shape:
+        raise ValueError(f"clip_loss: a has shape {a.shape} and b has shape {b.shape}; it takes (N, D) for both")
+    held = computed_as(promote((a.dtype, b.dtype)))
+    factors = [call.factor("logit_scale", logit_scale), call.factor("grad_scale", grad_scale)]
+    reads, number = [a, b, *(each for each in factors if isinstance(each, Array))], dense_layout((), held)
+    if return_grad:
+        of_scale = _like_scale(logit_scale, held)
+        wanted = tuple_targets(call, out, (number, dense_like(a.layout), dense_like(b.layout), of_scale))
+        loss, *gradients = (call.result(*each, reads) for each in wanted)
+    else:
+        loss, gradients = call.checked_result(out, number, reads), []
+    scale, grad_scale = (converted(each, held) if isinstance(each, Array) else each for each in factors)
+    if not len(a):
+        for each in loss, *gradients[2:]:
+            caster("clip_loss", each.dtype).run((math.nan if each is loss else 0.0,), (each,))
+        return loss_returned(call)
+    route = (tiles.Tiles if _on_hopper(call) and tiles.takes(a, b) else Panels)(call, a, b, scale)
+    others, own = _statistics(route)
+    _LOSSES.run((others, own, 1 / others.size), (losses := new(held, *others.shape),))
+    run(call, summing(held), (0, 1), (losses, loss))
+    if gradients:
+        _differentiate(route, others, own, grad_scale, gradients)
+    return loss_returned(call)
