@@ -10,12 +10,11 @@ from functools import partial
 import numpy as np
 from offline import collect_kernels
 from records import RECORDS
-from support import map_arrays
+from support import forget_plans, map_arrays
 from test_fuse import FORMULAS
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
-from nbkern.linalg.recipe import Recipe
 from nbkern.runtime.compiler import spills
 from nbkern.runtime.context import current
 
@@ -107,6 +106,22 @@ def vision():
         yield name, False, call, EITHER[i % 2]
 
 
+def convolutions():
+    def images(*shape, dtype="float16"):
+        return nk.empty(shape, dtype, channels_last=True)
+
+    x, embeddings = images(128, 128, 28, 28), nk.empty((4096, 512), "bfloat16")
+    fused = {"bias": nk.empty(128, "float16"), "padding": 1, "residual": x, "activation": "relu"}
+    for name, (call, suited) in {
+        "fused": (partial(nk.conv2d, x, images(128, 128, 3, 3), **fused), HOPPER_ONLY),
+        "float32": (partial(nk.conv2d, nk.empty((64, 24, 56, 56)), nk.empty((128, 24, 3, 3))), HOPPER_ONLY),
+        "first layer": (partial(nk.conv2d, images(64, 3, 224, 224), images(64, 3, 7, 7), None, 2, 3), HOPPER_ONLY),
+        "depthwise": (partial(nk.conv2d, x, images(128, 1, 3, 3), groups=128, **fused), EVERY),
+        "clip_loss": (partial(nk.clip_loss, embeddings, embeddings, 14, return_grad=True), HOPPER_ONLY),
+    }.items():
+        yield f"convolution {name}", False, call, suited
+
+
 def calls():
     """(name, whether float64 belongs in it, a function that launches kernels, the architectures that it is for)."""
     for i, record in enumerate(RECORDS):
@@ -134,6 +149,7 @@ def calls():
     yield from products()
     yield from ternary()
     yield from vision()
+    yield from convolutions()
 
 
 def faults(kernel, architecture, wide):
@@ -162,7 +178,7 @@ def main(architectures, share, shares):
     for name, wide, call, suited in [c for i, c in enumerate(calls()) if i // RUN % int(shares) == int(share)]:
         for architecture in suited.intersection(map(int, architectures.split(","))):
             gpu.assumed = architecture
-            Recipe.gemm.cache_clear()
+            forget_plans()
             launched.clear()
             call()
             assert launched, name

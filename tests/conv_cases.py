@@ -1,24 +1,15 @@
 """Seeded convolutions, and the means of sending them down each route."""
 
-import numpy as np
 from conftest import SIMULATED
-from support import needs_hopper
+from support import forget_plans, needs_hopper
 from vision_cases import arranged, channels_last, pick
 
 import nbkern as nk
-from nbkern.dispatch.shortcut import Operation
 from nbkern.dtypes import BY_NAME
 from nbkern.linalg.hopper import cost
-from nbkern.runtime.devices import Device
-from nbkern.vision import conv2d
 from nbkern.vision.conv import choice
 
 SMALL = nk.GemmConfig(64, 32, 64, stages=2, producer_warps=2, consumer_warps=4)
-
-
-def forget_plans():
-    Operation._remembered.cache_clear()
-    conv2d._Convolving._plan.cache_clear()
 
 
 def take_route(monkeypatch, route, config=None):

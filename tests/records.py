@@ -8,8 +8,8 @@ import numpy as np
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, computed_as
+from nbkern.reference import convolution, vision
 from nbkern.reference import operations as reference
-from nbkern.reference import vision
 
 FLOATS = ("float32", "float16", "bfloat16", "float64")
 INTEGERS = ("int8", "uint8", "int32", "uint64")
@@ -54,7 +54,8 @@ class Record:
 
     def __post_init__(self):
         self.function = self.function or getattr(nk, self.name)
-        self.reference = self.reference or getattr(vision if hasattr(vision, self.name) else reference, self.name)
+        module = next((each for each in (reference, vision, convolution) if hasattr(each, self.name)), None)
+        self.reference = self.reference or getattr(module, self.name)
 
 
 def unary(name, *more, **settings):
@@ -336,6 +337,39 @@ RECORDS = [
         ],
         function=_boxed(nk.roi_align),
         reference=_boxed(vision.roi_align),
+        compiled=1,
+    ),
+    Record(
+        "conv2d",
+        [sample((2, 3, 4, 3), (8, 3, 2, 3), (8,), padding=1), sample((3, 2, 2), (3, 1, 2, 1), groups=3, activation=leaky)],
+        bad=[
+            (ValueError, r"weight has shape \(2, 4, 1, 1\).*3 channels.*\(2, 3, 1, 1\)", sample((3, 4, 4), (2, 4, 1, 1))),
+            (ValueError, r"weight has shape \(2, 3, 1\)", sample((3, 4, 4), (2, 3, 1))),
+            (ValueError, r"x has shape \(4, 4\)", sample((4, 4), (1, 1, 1, 1))),
+            (ValueError, "groups is 2.*3 channels", sample((3, 4, 4), (2, 1, 1, 1), groups=2)),
+            (ValueError, "groups is 3.*2 filters", sample((3, 4, 4), (2, 1, 1, 1), groups=3)),
+            (ValueError, "groups is 0", sample((3, 4, 4), (2, 3, 1, 1), groups=0)),
+            (TypeError, "groups is 1.0", sample((3, 4, 4), (2, 3, 1, 1), groups=1.0)),
+            (ValueError, "stride is 0", sample((3, 4, 4), (2, 3, 1, 1), stride=0)),
+            (ValueError, "padding is -1", sample((3, 4, 4), (2, 3, 1, 1), padding=-1)),
+            (ValueError, "padding is 'full'", sample((3, 4, 4), (2, 3, 1, 1), padding="full")),
+            (ValueError, "padding is 'same' and stride is 2", sample((3, 4, 4), (2, 3, 1, 1), None, 2, "same")),
+            (ValueError, "kernel that fits.*padding 1", sample((3, 4, 4), (2, 3, 7, 1), padding=1)),
+            (ValueError, "dilation is 2.*kernel that fits", sample((3, 4, 4), (2, 3, 3, 3), dilation=2)),
+            (ValueError, r"bias has shape \(3,\)", sample((3, 4, 4), (2, 3, 1, 1), (3,))),
+            (ValueError, "residual has shape", sample((3, 4, 4), (2, 3, 1, 1), residual=(3, 4, 4))),
+            (ValueError, "activation is 'tanh'", sample((3, 4, 4), (2, 3, 1, 1), activation="tanh")),
+            (ValueError, "precision is 'fast'", sample((3, 4, 4), (2, 3, 1, 1), precision="fast")),
+        ],
+        compiled=1,
+    ),
+    Record(
+        "patch_embed",
+        [sample((2, 3, 4, 6), (5, 3, 2, 2), (5,))],
+        bad=[
+            (ValueError, r"height and width \(4, 5\).*multiples", sample((3, 4, 5), (5, 3, 2, 2))),
+            (ValueError, "the 1 channels of images", sample((1, 4, 4), (5, 3, 2, 2))),
+        ],
         compiled=1,
     ),
     products(

@@ -1,5 +1,6 @@
 """Arrays in awkward places, and other things that several test files use."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -14,7 +15,12 @@ import pytest
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, unsigned
 from nbkern.intrinsics.define import SIMULATED
+from nbkern.dispatch.shortcut import Operation
+from nbkern.linalg.recipe import Recipe
 from nbkern.runtime.context import current
+from nbkern.runtime.driver import cu
+from nbkern.vision import conv2d
+from nbkern.vision.clip import tiles
 
 ROOT = Path(__file__).parents[1]
 GUARD = 0xA5
@@ -65,6 +71,27 @@ class Placed:
 def needs_hopper():
     if not SIMULATED and not current().device.has_wgmma:
         pytest.skip("needs compute capability 9.0")
+
+
+def forget_plans():
+    for cached in Operation._remembered, Recipe.gemm, conv2d._Convolving._plan, tiles._plan:
+        cached.cache_clear()
+
+
+def pool_bytes(kind="CURRENT"):
+    """In use, of the driver's pool."""
+    used = getattr(cu.CUmemPool_attribute, f"CU_MEMPOOL_ATTR_USED_MEM_{kind}")
+    return int(cu.cuMemPoolGetAttribute(current().device.pool, used)[1])
+
+
+@contextlib.contextmanager
+def workspace(below):
+    nk.synchronize()
+    nk.empty_cache()
+    cu.cuMemPoolSetAttribute(current().device.pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH, cu.cuuint64_t(0))
+    before = pool_bytes()
+    yield
+    assert 0 < pool_bytes("HIGH") - before < below
 
 
 def bits(array):

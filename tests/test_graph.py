@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from conftest import SIMULATED
 from numba import cuda
-from support import filled, holds_only, races
+from support import pool_bytes, filled, holds_only, races
 
 import nbkern as nk
 from nbkern.reference.accuracy import check
@@ -64,10 +64,7 @@ def test_a_graph_holds_its_memory_until_it_is_dropped():
 
     def in_use():
         nk.empty_cache()
-        if SIMULATED:
-            return -nk.device_info().free_memory
-        used = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT
-        return int(cu.cuMemPoolGetAttribute(current().device.pool, used)[1])
+        return -nk.device_info().free_memory if SIMULATED else pool_bytes()
 
     gc.collect()
     before, x = in_use(), filled(1, size)

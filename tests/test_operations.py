@@ -142,7 +142,7 @@ def test_nan_and_infinity(record, dtype):
     random = np.random.default_rng(1)
 
     def spike(values):
-        count = 1 if record.name in ("matmul", "linear") else min(values.size, 60)
+        count = 1 if record.name in ("matmul", "linear", "conv2d", "patch_embed") else min(values.size, 60)
         spiked = values.copy()
         spiked.flat[random.permutation(values.size)[:count]] = np.resize(SPECIAL[random.integers(2) :], count)
         return spiked

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from nbkern.cli import UsageError
-from nbkern.vision.pictures import upright_rgb
+from nbkern.vision.files import read_image
 
 _PANEL_WIDTHS = (384, 1024)
 _MARGIN = 12
@@ -16,12 +16,10 @@ _CAPTION = 28
 
 
 def read_rgb(path: Path) -> np.ndarray:
-    """Any image that Pillow opens, as upright uint8 (H, W, 3). What is transparent becomes white."""
     try:
-        with Image.open(path) as image:
-            return upright_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise UsageError(f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}") from None
+        return read_image(path)
+    except OSError as error:
+        raise UsageError(str(error)) from None
 
 
 def require_picture_format(path: Path) -> None:

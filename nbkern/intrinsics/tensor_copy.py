@@ -125,7 +125,6 @@ map_at = typed(
 """One of a kernel's tensor maps."""
 
 
-
 @cache
 def load_box(blocks: int, of_windows: bool = False) -> Function:
     """`f(shared, map, barrier, *place)` loads into so many blocks of a cluster. Bytes count at the barrier on arrival.

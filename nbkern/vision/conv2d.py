@@ -119,7 +119,9 @@ def _as_patches(conv: Convolution, result: Layout) -> Layout:
 class _Convolving(Operation):
     """`as_images(convolution, result)` gives the user's result as the convolution's."""
 
-    def __init__(self, name: str, first: str, analyze: Callable[..., Analysis], as_images: Callable[..., Layout]) -> None:
+    def __init__(
+        self, name: str, first: str, analyze: Callable[..., Analysis], as_images: Callable[..., Layout]
+    ) -> None:
         self.name, self._names = name, (first, "weight", "bias", "residual")
         self._analyze, self._cached, self._as_images = analyze, lru_cache(maxsize=1024, typed=True)(analyze), as_images
 
@@ -130,7 +132,9 @@ class _Convolving(Operation):
             return in_sequence(())
         gemm = plan(self.name, gpu, conv._replace(result=self._as_images(conv, result)))
         one, biased, added = float_word(computed_as(result.dtype))(1), bool(conv.bias), bool(conv.residual)
-        return lambda x, weight, *rest: gemm(x, weight, rest[-1], 0, rest[0] * biased, rest[-1 - added] * added, one, 0, 0, 0)
+        return lambda x, weight, *rest: gemm(
+            x, weight, rest[-1], 0, rest[0] * biased, rest[-1 - added] * added, one, 0, 0, 0
+        )
 
     def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         if not given[1]:
@@ -141,7 +145,9 @@ class _Convolving(Operation):
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)
         arrays = [None if x is None and i > 1 else call.input(self._names[i], x) for i, x in enumerate(inputs)]
-        conv, new = (self._cached if hashable else self._analyze)(*(None if x is None else x.layout for x in arrays), *options)
+        conv, new = (self._cached if hashable else self._analyze)(
+            *(None if x is None else x.layout for x in arrays), *options
+        )
         present = [x for x in arrays if x is not None]
         apart = len(present) - bool(conv.residual)
         result = call.checked_result(out, new, present[:apart], present[apart:])

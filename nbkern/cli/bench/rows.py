@@ -2,9 +2,11 @@
 
 from nbkern.cli.bench import (
     call_rows,
+    conv_rows,
     elementwise_rows,
     matmul_rows,
     memory_rows,
+    model_rows,
     optimizer_rows,
     reduction_rows,
     stream_rows,
@@ -22,4 +24,6 @@ ROWS = [
     *matmul_rows.ROWS,
     *ternary_rows.ROWS,
     *vision_rows.ROWS,
+    *conv_rows.ROWS,
+    *model_rows.ROWS,
 ]

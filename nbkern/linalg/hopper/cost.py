@@ -119,7 +119,9 @@ def _work(problem: Problem, promoted: bool, processors: int) -> _Work:
     return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors)
 
 
-def choose(problem: Problem, given: GemmConfig | None, promoted: bool, processors: int, gathers: Gathers = (None, None)) -> tuple[GemmConfig, int, bool]:
+def choose(
+    problem: Problem, given: GemmConfig | None, promoted: bool, processors: int, gathers: Gathers = (None, None)
+) -> tuple[GemmConfig, int, bool]:
     """The last says whether to compute the transpose, which may fit better: `tile_n` comes in finer steps."""
     options = []
     for turn, frame in (False, problem), (True, transpose_of(problem)):

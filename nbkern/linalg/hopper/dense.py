@@ -87,9 +87,19 @@ def as_chosen(choice: Choice, gpu: Device, problem: Problem) -> Gemm:
 
 @lru_cache(maxsize=256)
 def _kernel(
-    config: GemmConfig, a: Operand, b: Operand, promoted: bool, unit: float, finisher: Any, epilogue: Epilogue, way: Exit
+    config: GemmConfig,
+    a: Operand,
+    b: Operand,
+    promoted: bool,
+    unit: float,
+    finisher: Any,
+    epilogue: Epilogue,
+    way: Exit,
 ) -> Kernel:
-    maps_of_a, (load_a, load_b) = RESULT_MAP + way.by_engine, (gather.loader if each.gathered else loader for each in (a, b))
+    maps_of_a, (load_a, load_b) = (
+        RESULT_MAP + way.by_engine,
+        (gather.loader if each.gathered else loader for each in (a, b)),
+    )
     return warp_specialized(
         config,
         (load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)),

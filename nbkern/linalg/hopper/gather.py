@@ -91,7 +91,9 @@ class Gather(NamedTuple):
     def maps(self, operand: Operand, lines: Layout) -> Maps:
         (count, *shape), courses = self.images.shape, (self.down, self.across)
         strides = tuple(each if each > 0 and not each % PACK_BYTES else PACK_BYTES for each in self.images.strides[:3])
-        corners = zip(*((each.start, each.upper(n), each.stride) for each, n in zip(courses, shape, strict=False)), strict=True)
+        corners = zip(
+            *((each.start, each.upper(n), each.stride) for each, n in zip(courses, shape, strict=False)), strict=True
+        )
         described = (count * operand.pieces, *shape), strides, self.images.dtype.itemsize, *corners
         return described, operand.boxes(lines.shape[1])
 
@@ -108,7 +110,12 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
     tile, blocks, pieces = operand.tile, operand.blocks, tuple(range(operand.pieces))
     rows, width, box_bytes, piece_bytes = tile.lines // blocks, tile.width, tile.box_bytes, padded(tile.bytes)
     channels, boxes = width // tile.dtype.itemsize, tuple(range(tile.bytes // box_bytes))
-    size, side, copy, count = len(pieces) * tile.bytes, ROW if which == A else COLUMN, load_box(blocks, True), len(boxes)
+    size, side, copy, count = (
+        len(pieces) * tile.bytes,
+        ROW if which == A else COLUMN,
+        load_box(blocks, True),
+        len(boxes),
+    )
 
     @device
     def copy_piece(piece: Any, to: Any, source: Any, barrier: Any, place: Any, images: Any) -> None:
@@ -124,7 +131,14 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
         inside, (channel, x, y, image) = down < walk.down.taps[0], corner
         down = u32(down if inside else 0)  # past the end of K, an image that is not there gives zeros
         channel = i32(channel + part * channels + down * walk.down.channels + across * walk.across.channels)
-        place = channel, x, y, i32(image if inside else LONGEST_SIDE), i32(across * walk.across.pixels), i32(down * walk.down.pixels)
+        place = (
+            channel,
+            x,
+            y,
+            i32(image if inside else LONGEST_SIDE),
+            i32(across * walk.across.pixels),
+            i32(down * walk.down.pixels),
+        )
         copy_pieces(pieces, u32(to + box * box_bytes), source, barrier, place, walk.images)
 
     copy_boxes = repeat(copy_box)
@@ -139,6 +153,8 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
         first, last = u32(u32(place[FIRST_K]) // u32(channels) + step * count), place[side] >= walk.last_line
         announce(barrier, walk.last_size if last else size)
         corner = i32(place[BATCH] * walk.batch_channels), x, y, i32(image)
-        copy_boxes(boxes, u32(stage + offset + own * width), map_at(maps, first_map + last), barrier, first, corner, walk)
+        copy_boxes(
+            boxes, u32(stage + offset + own * width), map_at(maps, first_map + last), barrier, first, corner, walk
+        )
 
     return load

@@ -10,6 +10,8 @@ from nbkern.intrinsics import barriers
 from nbkern.intrinsics.barriers import (
     BARRIER_BYTES,
     arrive,
+    await_previous,
+    take_turn,
     arrive_in_cluster,
     create,
     elected,
@@ -28,6 +30,9 @@ from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
 from nbkern.linalg.hopper.order import ORDER, locator
 from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
+
+
+EARLY = 0
 
 
 class Multiplier(NamedTuple):
@@ -80,6 +85,7 @@ def warp_specialized(
     turn_at = empty_at + stages * BARRIER_BYTES
     (zeros, add, settle, lags), (prepare, finish, send, parts, no_results, overwrites) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
+    early = EARLY
     hands_over, following = config.hands_over_registers, follower(stages)
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -189,6 +195,10 @@ def warp_specialized(
             sync_cluster()
         else:
             cuda.syncthreads()
+        if early == 1:
+            await_previous()
+        if early == 2:
+            take_turn()
         tiles = u32(0 if called_off(words) else order[0][0])
         if warp >= consumers:
             if hands_over:

@@ -75,7 +75,11 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
     )
     size, side, copy = operand.pieces * tile.bytes, ROW if which == A else COLUMN, load_box(blocks)
     copy_all = repeat(
-        device(lambda box, stage, source, barrier, x, y, z: copy(stage + box[0], source, barrier, x + box[1], y, z + box[2]))
+        device(
+            lambda box, stage, source, barrier, x, y, z: copy(
+                stage + box[0], source, barrier, x + box[1], y, z + box[2]
+            )
+        )
     )
 
     @device

@@ -12,7 +12,7 @@ from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.numbers import added, finite, fmax, quick_exp, quick_log, rounded_product, total
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.shuffle import among_lanes, nested, shuffle_xor, warp_total
-from nbkern.intrinsics.unroll import flatten, pairwise, picked, recut, regroup, repeat
+from nbkern.intrinsics.unroll import pairwise, picked, recut, regroup, repeat
 from nbkern.intrinsics.wgmma import ROWS
 from nbkern.linalg.epilogue import SIDES, Epilogue
 from nbkern.linalg.hopper import results
@@ -53,7 +53,9 @@ class _Share:
         self.rows = rows = tuple(ROWS * slab + half for slab in range(config.slabs) for half in (0, 8))
         self.columns = columns = tuple(8 * (i // 2) + i % 2 for i in range(config.tile_n // 4))
         count, warp_row, tile_n = len(columns), results.first_row(config), config.tile_n
-        places = [[2 * count * (i // 2) + 4 * (j // 2) + 2 * (i % 2) + j % 2 for j in range(count)] for i in range(len(rows))]
+        places = [
+            [2 * count * (i // 2) + 4 * (j // 2) + 2 * (i % 2) + j % 2 for j in range(count)] for i in range(len(rows))
+        ]
         self.by_rows = picked(tuple(map(tuple, places)))
         self.as_sums = picked((tuple(np.argsort(places, axis=None).tolist()),))
 
@@ -92,7 +94,13 @@ def _dealer(count: int, distances: tuple[int, ...]) -> Function:
 def reducing(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) -> Finisher:
     """Writes `Partials`, and the own logits. Alpha is the scale. `tile_n` is a multiple of 64."""
     share, tile_m, tile_n, team_warps = _Share(config), config.tile_m, config.tile_n, config.team_warps
-    rows, columns, by_rows, locate, write_rows = share.rows, share.columns, share.by_rows, share.locate, share.write_rows
+    rows, columns, by_rows, locate, write_rows = (
+        share.rows,
+        share.columns,
+        share.by_rows,
+        share.locate,
+        share.write_rows,
+    )
     scaled, deal, kept = repeat(repeat(_logit)), _dealer(len(columns), _IN_A_COLUMN), columns[: len(columns) // 8]
     row_tops, column_tops = among_lanes(_greater, _IN_A_ROW), among_lanes(_greater, _IN_A_COLUMN)
 

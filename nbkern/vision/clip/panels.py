@@ -58,7 +58,9 @@ def _probability(logit: Any, whole: Any) -> Any:
 
 _SCALED = builtin("clip_loss", lambda product, scale: product * scale)
 _MASKED = builtin("clip_loss", lambda own: -math.inf)
-_SLOPES = builtin("clip_loss", lambda logit, row, column: RAISED * (_probability(logit, row) + _probability(logit, column)))
+_SLOPES = builtin(
+    "clip_loss", lambda logit, row, column: RAISED * (_probability(logit, row) + _probability(logit, column))
+)
 
 
 @cache

@@ -12,7 +12,7 @@ from nbkern.runtime.devices import Device
 from nbkern.vision.conv import columns, direct, few_channels, implicit
 from nbkern.vision.conv.convolution import Convolution
 
-MOST_WORKSPACE = 512 << 20
+MOST_WORKSPACE = 256 << 20
 MOST_RESULTS = 1 << 29
 """In one launch, so that indices are 32-bit."""
 SMALL_GROUP = 64

@@ -4,7 +4,7 @@ import math
 from functools import partial
 
 from nbkern.linalg.choice import choose
-from nbkern.linalg.problem import A, B, C, Gemm, Problem, by_columns, transposed, turned
+from nbkern.linalg.problem import B, Gemm, Problem, by_columns, transposed, turned
 from nbkern.linalg.stacks import as_batch
 from nbkern.linalg.stand_ins import through
 from nbkern.memory.device_pool import Allocation
@@ -58,7 +58,9 @@ def room(conv: Convolution) -> int:
 
 def _weights(conv: Convolution) -> Layout | None:
     """As (1, groups, channels, K)."""
-    return reshaped(permuted(conv.weight, _order(conv)), 1, conv.groups, conv.weight.shape[0] // conv.groups, _shape(conv)[3])
+    return reshaped(
+        permuted(conv.weight, _order(conv)), 1, conv.groups, conv.weight.shape[0] // conv.groups, _shape(conv)[3]
+    )
 
 
 def plan(operation: str, conv: Convolution, gpu: Device) -> Gemm:
@@ -79,8 +81,12 @@ def _on_matrices(operation: str, gpu: Device, per_image: bool, conv: Convolution
     b = transposed(layout((shape[0], *weights.shape[1:]), weights.strides, weights.dtype, weights.phase))
 
     def multiply(a: Layout) -> Gemm:
-        problem: Problem = conv.product(a, b, {place: conv.matrices(each, per_image) for place, each in conv.outputs.items()})
-        return turned(problem, partial(as_batch, planner=planner)) if by_columns(problem.c) else as_batch(problem, planner)
+        problem: Problem = conv.product(
+            a, b, {place: conv.matrices(each, per_image) for place, each in conv.outputs.items()}
+        )
+        return (
+            turned(problem, partial(as_batch, planner=planner)) if by_columns(problem.c) else as_batch(problem, planner)
+        )
 
     if a := in_place(conv):
         return multiply(a)

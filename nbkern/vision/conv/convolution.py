@@ -23,7 +23,13 @@ def permuted(array: Layout, axes: Sequence[int]) -> Layout:
 def reshaped(array: Layout, *shape: int) -> Layout | None:
     """If its strides allow. An axis of length 1 gets the stride 0."""
     strides = reshaped_strides(array, shape)
-    return strides and layout(shape, tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True)), array.dtype, array.phase) or None
+    return (
+        (strides
+        and layout(
+            shape, tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True)), array.dtype, array.phase
+        ))
+        or None
+    )
 
 
 def in_packed_pixels(shape: Shape, dtype: np.dtype) -> Layout:
@@ -83,7 +89,11 @@ class Convolution(NamedTuple):
 
     def cut(self, axis: int, start: int, stop: int) -> tuple["Convolution", list[int]]:
         """Some of the result's images, rows or columns, with the pixels that they need; and what it adds to each word."""
-        parts, (low, high), part = {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()}, (start, stop), self
+        parts, (low, high), part = (
+            {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()},
+            (start, stop),
+            self,
+        )
         if axis:
             (first, end), length = self.reach(axis, start, stop), self.x.shape[axis]
             low = min(max(first, 0), length - 1)
@@ -104,4 +114,6 @@ class Convolution(NamedTuple):
 
     def product(self, a: Layout, b: Layout, outputs: dict[int, Any]) -> Problem:
         c = outputs[C]
-        return Problem(a, b, c, None, outputs.get(BIAS), outputs.get(RESIDUAL), c.dtype, self.activation, tf32=self.tf32)
+        return Problem(
+            a, b, c, None, outputs.get(BIAS), outputs.get(RESIDUAL), c.dtype, self.activation, tf32=self.tf32
+        )

@@ -21,7 +21,7 @@ from nbkern.memory.layout import Layout, dense_layout, is_channels_last, layout
 from nbkern.runtime.kernel import Kernel
 from nbkern.vision import pixels
 from nbkern.vision.addresses import Strides, far, progression, split
-from nbkern.vision.conv.convolution import Convolution, Slide
+from nbkern.vision.conv.convolution import Convolution
 
 THREADS = 128
 PACK = 4
@@ -79,7 +79,9 @@ def plan(conv: Convolution, most_blocks: int = 0) -> Gemm:
     loaded = PACK if narrow and channels == 1 and conv.groups == filters and _in_packs(conv.x) else 1
     pack = PACK if loaded > 1 or (narrow and filters // conv.groups % PACK == 0) else 1
     copied = pack > 1 and not most_blocks
-    stand_ins = {B: dense_layout(conv.weight.shape, computed_as(conv.result.dtype), _FILTERS_INNERMOST)} if copied else {}
+    stand_ins = (
+        {B: dense_layout(conv.weight.shape, computed_as(conv.result.dtype), _FILTERS_INNERMOST)} if copied else {}
+    )
     return through(conv, stand_ins, lambda usable: _launch(usable, pack, loaded, copied, most_blocks or MOST_BLOCKS))
 
 
@@ -91,11 +93,15 @@ def _sheets(images: Layout) -> Layout:
 
 def _launch(conv: Convolution, pack: int, loaded: int, copied: bool, most_blocks: int) -> Gemm:
     x, weight, result = conv[:3]
-    down, across = (_Axis(*(each.shape[axis] for each in conv[:3]), *slide) for axis, slide in ((2, conv.down), (3, conv.across)))
+    down, across = (
+        _Axis(*(each.shape[axis] for each in conv[:3]), *slide) for axis, slide in ((2, conv.down), (3, conv.across))
+    )
     unrolled = down.taps <= MOST_TAPS and down.stride <= MOST_STRIDE and down.dilation == 1
     taps, stride = (down.taps, down.stride) if unrolled else (1, 1)
     rows, inner = 1 if down.outputs == 1 else ROWS // stride, is_channels_last(result)
-    epilogue = Epilogue.of(conv.product(x, weight, {place: _sheets(each) for place, each in conv.outputs.items()}), pack)
+    epilogue = Epilogue.of(
+        conv.product(x, weight, {place: _sheets(each) for place, each in conv.outputs.items()}), pack
+    )
     stored = pack if _in_packs(result) else 1
     variant = Variant(x.dtype, weight.dtype, epilogue, inner, loaded, pack if copied else 1, stored, rows, taps, stride)
 
@@ -124,13 +130,19 @@ def _kernel(variant: Variant) -> Kernel:
     load_weights = repeat(device(lambda at, step: decode_weights(read_weights(at, step, pack))))
     add_pack = repeat(device(lambda total, channel, weight, values: total + weight * values[channel * own_pixel]), 3)
     add_taps = folded(
-        device(lambda sums, tap, row, values, weights: add_pack(sums, each_channel, weights[tap], values[row * stride + tap]))
+        device(
+            lambda sums, tap, row, values, weights: add_pack(
+                sums, each_channel, weights[tap], values[row * stride + tap]
+            )
+        )
     )
     add_rows = repeat(device(lambda sums, row, values, weights: add_taps(sums, each_tap, row, values, weights)), 2)
     write_rows = repeat(
         device(lambda row, at, values, step, left: write(at, step, pack * (row < left), encode(values))), 3
     )
-    sheet = device(lambda strides, image, x: (far(image, strides.image) + far(x, strides.column), strides.row, strides.channel))
+    sheet = device(
+        lambda strides, image, x: (far(image, strides.image) + far(x, strides.column), strides.row, strides.channel)
+    )
 
     @device
     def convolve(words: Any, source: Any, weight: Any, down: Any, across: Any, grid: Any, place: Any) -> Any:
@@ -146,7 +158,10 @@ def _kernel(variant: Variant) -> Kernel:
             height = u32(down.length if u32(x) < u32(across.length) else 0)
             values = load_x(each_line, x_lines(at, far(grid.row_step, source.row)), y, grid.row_step, height)
             taps_at = own + far(c, weight.channel) + far(j, weight.row) + far(i, weight.column)
-            sums, i = add_rows(sums, each_row, values, load_weights(weight_lines(taps_at, weight.row), weight.image)), i32(i + 1)
+            sums, i = (
+                add_rows(sums, each_row, values, load_weights(weight_lines(taps_at, weight.row), weight.image)),
+                i32(i + 1),
+            )
             if i == across.taps:
                 i, j = i32(0), i32(j + taps)
                 if j == down.taps:

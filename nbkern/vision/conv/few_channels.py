@@ -7,7 +7,7 @@ from nbkern.linalg.problem import Gemm
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, layout
 from nbkern.vision.conv.convolution import Convolution, Slide
-from nbkern.vision.conv.unfold import Digit, unfolding
+from nbkern.vision.conv.unfold import Digit, pitch_of, unfolding
 
 MOST_CHANNELS = 8
 _UNIT = PACK_BYTES // 2
@@ -32,10 +32,15 @@ def _rows(like: Layout, run: int, columns: int, step: int, pitch: int) -> Layout
 def folded(conv: Convolution) -> Convolution | None:
     """The same convolution, of copies in which the pixels are padded with zeros, and whose windows overlap."""
     taps = conv.weight.shape[3]
-    if conv.x.shape[1] > MOST_CHANNELS or conv.groups > 1 or conv.across.dilation > 1 or taps < max(conv.across.stride, 2):
+    if (
+        conv.x.shape[1] > MOST_CHANNELS
+        or conv.groups > 1
+        or conv.across.dilation > 1
+        or taps < max(conv.across.stride, 2)
+    ):
         return None
     run, step = taps * _room_for_pixel(conv), conv.across.stride * _room_for_pixel(conv)
-    whole = run + -run % _UNIT
+    whole = pitch_of(run, conv.weight.dtype.itemsize) // conv.weight.dtype.itemsize
     x = _rows(conv.x, run, conv.result.shape[3], step, _steps(conv) * step)
     return conv._replace(x=x, weight=_rows(conv.weight, whole, 1, whole, whole), across=Slide())
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from nbkern.dtypes import BFLOAT16, FLOAT32, HALVES
 from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.linalg.cuts import sliced
 from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import LONGEST_SIDE
 from nbkern.linalg.hopper.float32 import Split, after_splitting
@@ -44,7 +45,9 @@ def _by_taps(conv: Convolution) -> Gather | None:
         course(conv.result.shape[axis], slide.stride, -slide.before, conv.weight.shape[axis], slide.dilation)
         for axis, slide in ((2, conv.down), (3, conv.across))
     )
-    windows = Gather(permuted(conv.x, CHANNELS_LAST), down, across, run, _box(run, conv.groups > 1), 0, run * (conv.groups > 1))
+    windows = Gather(
+        permuted(conv.x, CHANNELS_LAST), down, across, run, _box(run, conv.groups > 1), 0, run * (conv.groups > 1)
+    )
     return windows if windows.box and windows.fits else None
 
 
@@ -65,7 +68,10 @@ def by_rows(conv: Convolution) -> tuple[Gather, Shape] | None:
     images = layout((x.shape[0], *conv.result.shape[2:], span), strides, x.dtype, x.phase)
     if min(steps) < 0 or math.gcd(*steps) % PACK_BYTES or span >= LONGEST_SIDE or not _box(run, True):
         return None
-    courses = (course(n, 1, 0, taps, 0, step // size) for n, taps, step in zip(images.shape[1:3], (planes, rows), steps, strict=True))
+    courses = (
+        course(n, 1, 0, taps, 0, step // size)
+        for n, taps, step in zip(images.shape[1:3], (planes, rows), steps, strict=True)
+    )
     windows = Gather(images, *courses, run, _box(run, True))  # type: ignore[call-arg]
     return (windows, CHANNELS_LAST if last else (0, 1, 2, 3)) if _readable(images, conv.result.dtype) else None
 
@@ -144,7 +150,7 @@ def _on_usable(gpu: Device, conv: Convolution) -> Gemm:
     if conv.result.dtype != FLOAT32:
         return _multiply(gpu, conv)
     pieces = conv.replacing({place: in_packed_pixels(conv.arrays[place].shape, BFLOAT16) for place in (A, B)})
-    exact = direct.plan(conv, 8 * gpu.multiprocessors)
+    exact = direct.plan(conv._replace(weight=sliced(conv.weight, 1, 0, conv.x.shape[1] // conv.groups)[0]), 8 * gpu.multiprocessors)
     return after_splitting([_split(conv.x), _split(conv.weight)], partial(_multiply, gpu, pieces), exact)
 
 
@@ -158,8 +164,14 @@ def _multiply(gpu: Device, conv: Convolution, pieces: tuple[int, ...] = (1, 1), 
         outputs[place] = permuted(matrices, (0 if per_image else 1, 2, 3))
     (batch, pixels, filters), dtype, flat = outputs[C].shape, conv.x.dtype, _flat(conv, order)
     a, weights = (dense_layout((batch, lines, windows.depth), dtype) for lines in (pixels, filters))
-    gathers: tuple[Gather | None, ...] = windows._replace(batch_lines=pixels * per_image), _gathered_weights(conv, windows.box)
+    gathers: tuple[Gather | None, ...] = (
+        windows._replace(batch_lines=pixels * per_image),
+        _gathered_weights(conv, windows.box),
+    )
     if flat and flat.shape[2] == windows.depth and (conv.groups == 1 or pieces[B] == 1):
-        weights, gathers = layout(weights.shape, (flat.strides[0], flat.strides[1] or weights.strides[1], flat.strides[2]), dtype, 0), (gathers[A], None)
+        weights, gathers = (
+            layout(weights.shape, (flat.strides[0], flat.strides[1] or weights.strides[1], flat.strides[2]), dtype, 0),
+            (gathers[A], None),
+        )
     problem = conv.product(a, transposed(weights), outputs)._replace(tf32=False)
     return dense.on_usable(None, gpu, problem, pieces, unit, gathers)

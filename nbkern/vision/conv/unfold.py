@@ -93,19 +93,28 @@ def unfolding(
     steps = images.phase + start, along[0].length * size, *(each.step for each in (*down, *along[1:]))
     together = widest(PACK_BYTES // size, size, *steps) if whole and along[0][1:] == (size, 0, 0) else 1
     rows_apart = -(-count // min(max(count * packs // (processors * BUSY_THREADS), 1), MOST_ROWS))
-    grid = _Grid(divisor(packs), count, rows_apart, _NOWHERE if whole else filled or 0, start, *corner, *images.shape[2:])
+    grid = _Grid(
+        divisor(packs), count, rows_apart, _NOWHERE if whole else filled or 0, start, *corner, *images.shape[2:]
+    )
     digits = (
         tuple(_Digit(divisor(each.length), *each[1:]) for each in [*own, *[Digit(1, 0)] * most][:most])
         for own, most in ((down, _ROW_DIGITS), (along, _COLUMN_DIGITS))
     )
     unit = min(together * size, 4)
-    return _kernel(unit, together * size // unit, together).configure(-(-rows_apart * packs // THREADS), THREADS, *digits, grid)
+    return _kernel(unit, together * size // unit, together).configure(
+        -(-rows_apart * packs // THREADS), THREADS, *digits, grid
+    )
 
 
 @device
 def _add_digit(place: Any, digit: Any) -> Any:
     rest, value = divide(place[0], digit.length)
-    return rest, place[1] + far(value, digit.step), i32(place[2] + value * digit.down), i32(place[3] + value * digit.across)
+    return (
+        rest,
+        place[1] + far(value, digit.step),
+        i32(place[2] + value * digit.down),
+        i32(place[3] + value * digit.across),
+    )
 
 
 _locate = folded(_add_digit)
@@ -137,7 +146,9 @@ def _kernel(unit: int, units: int, together: int) -> Kernel:
         take_turn()
         while wanted and row < grid.rows:
             _, at, y, x = _locate((u32(row), words[SOURCE], i32(0), i32(0)), row_digits)
-            write(words[TARGET] + far(row * grid.packs[0] + pack, PACK_BYTES), flatten(fetch_all(columns, at, y, x, grid)))
+            write(
+                words[TARGET] + far(row * grid.packs[0] + pack, PACK_BYTES), flatten(fetch_all(columns, at, y, x, grid))
+            )
             row = i32(row + grid.rows_apart)
 
     digits = (types.UniTuple(record_type(_Digit, FLOAT32), most) for most in (_ROW_DIGITS, _COLUMN_DIGITS))

@@ -1,0 +1,19 @@
+"""Photographs from files."""
+
+from os import PathLike
+
+import numpy as np
+
+
+def read_image(path: str | PathLike[str]) -> np.ndarray:
+    """Any picture that Pillow opens, as upright uint8 `(H, W, 3)`, with transparency over white. Else an `OSError`."""
+    from PIL import Image
+
+    from nbkern.vision.pictures import upright_rgb
+
+    try:
+        with Image.open(path) as image:
+            return upright_rgb(image)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        kind = type(error) if isinstance(error, OSError) else OSError
+        raise kind(f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}") from None
