@@ -7,8 +7,9 @@ from vision_cases import arranged, channels_last, pick
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.linalg.hopper import cost
-from nbkern.vision.conv import choice
+from nbkern.vision.conv import choice, few_channels
 
+HOPPERS = "implicit", "few channels"
 SMALL = nk.GemmConfig(64, 32, 64, stages=2, producer_warps=2, consumer_warps=4)
 
 
@@ -16,10 +17,12 @@ def take_route(monkeypatch, route, config=None):
     """Wherever it can be taken. The simulator gets small tiles."""
     forget_plans()
     monkeypatch.setattr(choice, "SMALL_GROUP", {"direct": 1 << 30}.get(route, 0))
-    if route == "implicit":
+    monkeypatch.setattr(choice, "FEW_CHANNELS", 0)
+    monkeypatch.setattr(few_channels, "MOST_CHANNELS", 28 * (route == "few channels"))
+    if route in HOPPERS:
         needs_hopper()
         monkeypatch.setattr(choice, "LEAST_SPLIT_WORK", 0)
-    monkeypatch.setattr(choice, "_on_hopper", lambda gpu: route == "implicit")
+    monkeypatch.setattr(choice, "_on_hopper", lambda gpu: route in HOPPERS)
     if config or SIMULATED:
         shape = vars(config or SMALL)
         monkeypatch.setattr(cost, "candidates", lambda dtype, *_: [nk.GemmConfig(**shape | {"dtype": dtype})])

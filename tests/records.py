@@ -341,9 +341,16 @@ RECORDS = [
     ),
     Record(
         "conv2d",
-        [sample((2, 3, 4, 3), (8, 3, 2, 3), (8,), padding=1), sample((3, 2, 2), (3, 1, 2, 1), groups=3, activation=leaky)],
+        [
+            sample((2, 3, 4, 3), (8, 3, 2, 3), (8,), padding=1),
+            sample((3, 2, 2), (3, 1, 2, 1), groups=3, activation=leaky),
+        ],
         bad=[
-            (ValueError, r"weight has shape \(2, 4, 1, 1\).*3 channels.*\(2, 3, 1, 1\)", sample((3, 4, 4), (2, 4, 1, 1))),
+            (
+                ValueError,
+                r"weight has shape \(2, 4, 1, 1\).*3 channels.*\(2, 3, 1, 1\)",
+                sample((3, 4, 4), (2, 4, 1, 1)),
+            ),
             (ValueError, r"weight has shape \(2, 3, 1\)", sample((3, 4, 4), (2, 3, 1))),
             (ValueError, r"x has shape \(4, 4\)", sample((4, 4), (1, 1, 1, 1))),
             (ValueError, "groups is 2.*3 channels", sample((3, 4, 4), (2, 1, 1, 1), groups=2)),

@@ -13,9 +13,9 @@ import numpy as np
 import pytest
 
 import nbkern as nk
+from nbkern.dispatch.shortcut import Operation
 from nbkern.dtypes import BY_NAME, unsigned
 from nbkern.intrinsics.define import SIMULATED
-from nbkern.dispatch.shortcut import Operation
 from nbkern.linalg.recipe import Recipe
 from nbkern.runtime.context import current
 from nbkern.runtime.driver import cu
@@ -88,7 +88,9 @@ def pool_bytes(kind="CURRENT"):
 def workspace(below):
     nk.synchronize()
     nk.empty_cache()
-    cu.cuMemPoolSetAttribute(current().device.pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH, cu.cuuint64_t(0))
+    cu.cuMemPoolSetAttribute(
+        current().device.pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH, cu.cuuint64_t(0)
+    )
     before = pool_bytes()
     yield
     assert 0 < pool_bytes("HIGH") - before < below

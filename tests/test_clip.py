@@ -128,7 +128,10 @@ def test_bad_arguments():
 
 def in_autograd(a, b, scale):
     torch = pytest.importorskip("torch")
-    leaves = [torch.tensor(np.asarray(each, float), device="cpu" if SIMULATED else "cuda", requires_grad=True) for each in (a, b, scale)]
+    leaves = [
+        torch.tensor(np.asarray(each, float), device="cpu" if SIMULATED else "cuda", requires_grad=True)
+        for each in (a, b, scale)
+    ]
     logits, labels = leaves[2] * leaves[0] @ leaves[1].T, torch.arange(len(a), device=leaves[0].device)
     whole = sum(torch.nn.functional.cross_entropy(each, labels) for each in (logits, logits.T)) / 2
     return [each.detach().cpu().numpy() for each in (whole, *torch.autograd.grad(whole, leaves))]
@@ -150,5 +153,7 @@ def test_a_batch_of_131072():
     with workspace(below=1 << 30):
         nk.clip_loss(a, b, 14.3, return_grad=True, grad_scale=128, out=out)
     want = reference.clip_loss(*small, 14.3, return_grad=True)
-    for ours, exact in zip((out[0], out[1][-1024:], out[2][:1024], out[3]), (want[0] + np.log(128), *want[1:3], 128 * want[3]), strict=True):
+    for ours, exact in zip(
+        (out[0], out[1][-1024:], out[2][:1024], out[3]), (want[0] + np.log(128), *want[1:3], 128 * want[3]), strict=True
+    ):
         check(ours, exact)

@@ -11,7 +11,6 @@ from vision_cases import channels_last, naming, pick
 import nbkern as nk
 from nbkern import GemmConfig
 from nbkern.dtypes import BY_NAME, promote
-from nbkern.memory import device_pool
 from nbkern.reference import convolution as reference
 from nbkern.reference.accuracy import check
 from nbkern.runtime.kernel import Kernel
@@ -31,7 +30,9 @@ def _no_forced_plans_remain():
 def launched(monkeypatch):
     """The names of the kernels that are planned."""
     names, configure = [], Kernel.configure
-    monkeypatch.setattr(Kernel, "configure", lambda *given: names.append(given[0].function.py_func.__name__) or configure(*given))
+    monkeypatch.setattr(
+        Kernel, "configure", lambda *given: names.append(given[0].function.py_func.__name__) or configure(*given)
+    )
     return names
 
 
@@ -42,7 +43,9 @@ def convolve(x, weight, **keywords):
     return got
 
 
-@pytest.mark.parametrize(("route", "share"), [(r, i) for r in ROUTES for i in range(1 if SIMULATED else 3 if r == "direct" else 12)])
+@pytest.mark.parametrize(
+    ("route", "share"), [(r, i) for r in ROUTES for i in range(1 if SIMULATED else 3 if r == "direct" else 12)]
+)
 def test_sweep(monkeypatch, route, share):
     """300 on each route of a GPU, where a share has one type and one epilogue so as to compile less."""
     take_route(monkeypatch, route)
@@ -55,7 +58,9 @@ def test_sweep(monkeypatch, route, share):
         if kind % 5 == 3:
             residual = normal(random, reference.conv2d(x, weight, **keywords).shape, dtype)
             keywords |= {"residual": pick(random, residual, channels_last(residual)), "activation": "relu"}
-        with naming(seed, dtype, shape, filters, {name: getattr(each, "shape", each) for name, each in keywords.items()}):
+        with naming(
+            seed, dtype, shape, filters, {name: getattr(each, "shape", each) for name, each in keywords.items()}
+        ):
             convolve(*placed(random, x, weight), **keywords)
 
 
@@ -73,7 +78,10 @@ def test_the_reference_is_pytorchs():
 @pytest.mark.parametrize("shape", [(2, 4, 3, 3), (4, 3, 3)])
 def test_the_result_has_the_layout_of_x(last, shape):
     x = nk.copy(nk.to_device(noise(shape)), channels_last=last)
-    assert convolve(x, noise((8, 4, 3, 3)), padding="same").strides == nk.empty((*shape[:-3], 8, 3, 3), channels_last=last).strides
+    assert (
+        convolve(x, noise((8, 4, 3, 3)), padding="same").strides
+        == nk.empty((*shape[:-3], 8, 3, 3), channels_last=last).strides
+    )
 
 
 @each_route
@@ -98,7 +106,11 @@ def test_nan_and_infinity_reach_only_their_windows(monkeypatch, route, dtype, ch
 @each_route
 def test_the_residual_may_be_out(monkeypatch, route):
     take_route(monkeypatch, route)
-    x, weight, residual = noise((2, 32, 3, 3), "float16"), noise((8, 16, 3, 3), "float16"), noise((2, 8, 3, 3), "float16")
+    x, weight, residual = (
+        noise((2, 32, 3, 3), "float16"),
+        noise((8, 16, 3, 3), "float16"),
+        noise((2, 8, 3, 3), "float16"),
+    )
     for layout in "plain", "window":
         out = Placed(residual, layout)
         nk.conv2d(x, weight, padding=1, groups=2, residual=out.array, out=out.array)
@@ -165,7 +177,10 @@ def test_images_with_tiles_of_their_own(monkeypatch, config, dtype):
 def test_patches(monkeypatch, launched, route, last, patch):
     take_route(monkeypatch, route)
     images, rows, width, channels = (2, 1, 8, 2) if SIMULATED else (5, 9, 200, 3)
-    x, weight = noise((images, channels, rows * patch, 4 * patch), "float16"), noise((width, channels, patch, patch), "float16")
+    x, weight = (
+        noise((images, channels, rows * patch, 4 * patch), "float16"),
+        noise((width, channels, patch, patch), "float16"),
+    )
     x, weight = (nk.copy(nk.to_device(each), channels_last=last) for each in (x, weight))
     tokens, bias = nk.zeros((images, 1 + 4 * rows, width), "float16"), noise(width, "float16")
     want = reference.patch_embed(x, weight, bias)
@@ -219,10 +234,25 @@ def test_tf32_is_within_twice_pytorchs_error():
 @pytest.mark.parametrize("route", ROUTES[:2])
 def test_an_image_of_over_two_billion_elements(monkeypatch, route):
     take_route(monkeypatch, route)
-    x, weight, edge = nk.zeros((1, 514, 2048, 2048), "float16"), noise((16, 514, 3, 3), "float16"), noise((514, 2048, 3), "float16")
+    x, weight, edge = (
+        nk.zeros((1, 514, 2048, 2048), "float16"),
+        noise((16, 514, 3, 3), "float16"),
+        noise((514, 2048, 3), "float16"),
+    )
     x[0, :, :, -3:] = edge
     out = nk.empty((1, 16, 2048, 2048), "float16")
     with workspace(below=1 << 30):
         nk.conv2d(x, weight, padding=1, out=out)
     check(out[0, :, :, -2:], reference.conv2d(edge, weight, padding=1)[..., 1:])
     assert float(nk.max(nk.power(out[..., :-4], 2))) == 0
+
+
+@pytest.mark.parametrize(
+    "config",
+    [GemmConfig(256, 128, stages=2, cluster=2), GemmConfig(64, 64, stages=3, ping_pong=True)],
+    ids=["two steps", "ping-pong"],
+)
+def test_the_residual_comes_through_the_ring(monkeypatch, config):
+    take_route(monkeypatch, "implicit", config)
+    x, weight, residual = (channels_last(noise(each, "bfloat16")) for each in ((3, 16, 5, 9), (72, 16, 1, 2), (3, 72, 5, 8)))
+    convolve(x, weight, bias=noise(72), residual=residual, activation="relu")

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 from conftest import SIMULATED
 from numba import cuda
-from support import pool_bytes, filled, holds_only, races
+from support import filled, holds_only, pool_bytes, races
 
 import nbkern as nk
 from nbkern.reference.accuracy import check
-from nbkern.runtime.context import current
 from nbkern.runtime.driver import cu
 
 SIDE = 8 if SIMULATED else 520

@@ -38,6 +38,8 @@ class Problem(NamedTuple):
     scaled: bool = False
     """Whether alpha is on the device."""
     tf32: bool = False
+    unscaled: bool = False
+    """Whether alpha is known to be 1."""
 
     @property
     def arrays(self) -> tuple[Any, ...]:

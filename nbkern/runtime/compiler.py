@@ -81,12 +81,14 @@ def to_ptx(kernel: Any, signature: Sequence[Any], threads: int, architecture: in
 
 def for_hopper(ptx: str, cluster: int, maps: int) -> str:
     """Adds what Numba cannot say: Hopper's own instructions, clusters, and tensor maps as the last parameter."""
+    ptx = ptx.replace(f".target sm_{HOPPER}", _HOPPER_ALONE)
+    if not maps:
+        return ptx
     last = re.findall(r"\.param \.[ub]64 (\w+)\s*\)\s*\.maxntid", ptx)[0]
     ptx = re.sub(rf"\.param \.[ub]64 {last}\b", f".param .align 64 .b8 {last}[{maps * MAP_BYTES}]", ptx)
     ptx = re.sub(rf"ld\.param\.[ub]64\s+(%\w+), \[{last}\];", rf"mov.b64 \1, {last}; cvta.param.u64 \1, \1;", ptx)
     clusters = f"\n.explicitcluster\n.reqnctapercluster {cluster}, 1, 1" * (cluster > 1)
-    ptx = re.sub(r"\.maxntid.*", rf"\g<0>\n.minnctapersm 1{clusters}", ptx)
-    return ptx.replace(f".target sm_{HOPPER}", _HOPPER_ALONE)
+    return re.sub(r"\.maxntid.*", rf"\g<0>\n.minnctapersm 1{clusters}", ptx)
 
 
 def _whole_program(ptx: str) -> bytes:

@@ -77,7 +77,7 @@ class Kernel:
 
     def ptx(self, architecture: int) -> str:
         ptx = compiler.to_ptx(self.function, self.signature, self.threads, architecture)
-        return compiler.for_hopper(ptx, self.cluster, self.maps) if self.maps else ptx
+        return compiler.for_hopper(ptx, self.cluster, self.maps) if "wgmma" in ptx else ptx
 
     def cubin(self, ptx: str, architecture: int) -> tuple[bytes, str]:
         """The machine code, and the assembler's report."""

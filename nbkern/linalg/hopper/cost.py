@@ -5,6 +5,7 @@ Times are microseconds. The constants are a least-squares fit to an H100's times
 
 import contextlib
 import math
+import operator
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -12,8 +13,10 @@ import numpy as np
 
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
+from nbkern.intrinsics.wgmma import ROWS
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper.config import GemmConfig, operand_size
+from nbkern.linalg.hopper import seeds
+from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig, operand_size
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.gather import Gathers
 from nbkern.linalg.hopper.order import tile_counts
@@ -33,6 +36,8 @@ _UNPROMOTED = (
     (192, 192, 12, 2),
 )
 _PING_PONG = (64, 128, 8, 1), (128, 128, 8, 1), (128, 128, 8, 2), (128, 160, 8, 1), (128, 192, 8, 1)
+# Convolutions have many pixels and few filters.
+_GATHERING = ((256, 64, 8, 1), False), ((256, 128, 8, 1), False), ((128, 64, 8, 1), True), ((192, 128, 8, 1), True)
 
 # For each byte of K: of a cell of the tile, and of a row that is loaded. The last is for a GPU that is all busy.
 _MULTIPLY, _LOAD, _LOAD_IN_WAVES, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.29e-7, 9.1e-6, 11e-6, 20e-6, 2e-6
@@ -43,16 +48,20 @@ _NARROW, _HELD_SHARE, _ALONE, _BESIDE = 0.28, 0.43, 1.4, 2.5
 """What narrow boxes add to the stores, how much of those holding hides, and how much slower a warpgroup finishes
 without a partner, and beside another's products."""
 
+_GATHERED_ROW, _GATHERED_BYTE, _SHARED_BYTE, _STORED_ROW, _SEED = 1.55e-3, 2.0e-5, 5.0e-6, 1.2e-3, 1.2e-5
+"""Beside gathering, the engine's time for each row counts, as do the L2 cache's and shared memory's for each byte."""
+
 _MERGE, _MERGE_RATE, _MEMORY_RATE = 3, 1.6e6, 2.7e6
 _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 
 
 @cache
-def candidates(dtype: np.dtype, promoted: bool) -> list[GemmConfig]:
+def candidates(dtype: np.dtype, promoted: bool, gathering: bool = False) -> list[GemmConfig]:
     tile_k = WIDEST_BOX // operand_size(dtype)
     shapes = [(each, False) for each in _SMALL + _LARGE * (dtype != FLOAT32) + _UNPROMOTED * (not promoted)]
+    shapes += [*((each, True) for each in _PING_PONG), *_GATHERING * gathering] * (not promoted)
     found = []
-    for (m, n, warps, cluster), turns in shapes + [(each, True) for each in _PING_PONG * (not promoted)]:
+    for (m, n, warps, cluster), turns in shapes:
         with contextlib.suppress(ValueError):
             found.append(GemmConfig.with_most_stages(m, n, tile_k, warps, cluster, turns, dtype))
     return found
@@ -66,6 +75,16 @@ class _Work(NamedTuple):
     epilogue: Epilogue
     promoted: bool
     processors: int
+    boxes: tuple[int, ...]
+    """The channels in those of `a` and `b`, or 0 for one that is not gathered."""
+    operand_bytes: int
+
+
+def _gathering(work: _Work, config: GemmConfig, products: int, busy: float) -> float:
+    size, lines = config.tile_k * config.itemsize, (config.tile_m, config.tile_n / config.cluster)
+    per_line = (box and max(config.tile_k / box * _GATHERED_ROW, size * busy * _GATHERED_BYTE) for box in work.boxes)
+    read = products * config.tile_m * (1 + config.tile_n / ROWS) + config.pieces * (config.tile_m + config.tile_n)
+    return max(config.pieces * sum(map(operator.mul, lines, per_line)), read * size * _SHARED_BYTE)
 
 
 def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
@@ -76,7 +95,8 @@ def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
     loading = (rows - shared) * (
         _LOAD_ACROSS_SECTORS if work.across_sectors else _LOAD_IN_WAVES if waves > 1 else _LOAD
     )
-    return max(config.tile_k * config.itemsize * max(multiplying, loading), _SHORTEST_STEP)
+    gathering = any(work.boxes) and _gathering(work, config, products, busy)
+    return max(config.tile_k * config.itemsize * max(multiplying, loading), gathering, _SHORTEST_STEP)
 
 
 @lru_cache(maxsize=1024)
@@ -100,23 +120,32 @@ def merging(splits: int, results: int) -> float:
     return (_MERGE + splits * results * FLOAT32.itemsize / _MERGE_RATE) * (splits > 1)
 
 
-def _time(work: _Work, config: GemmConfig, way: Exit, splits: int) -> float:
+def _time(work: _Work, config: GemmConfig, way: Exit, splits: int, seeded: bool) -> float:
     batch, m, n, k = work.sides
     tiles = batch * splits * config.cluster * math.prod(tile_counts(config, m, n))
     waves, steps = -(-tiles // work.processors), -(-k // (config.tile_k * splits))
     main = steps * _step(work, config, tiles, waves) + _TILE + _CLUSTER * (config.cluster > 1)
-    finish, hidden = finishing(config, work.epilogue, way, work.promoted, splits)
+    cells, epilogue = config.tile_m * config.tile_n, work.epilogue
+    main += cells * (_SEED * seeded + any(work.boxes) * way.turned * _STORED_ROW / WARP_ROWS)
+    if seeded:
+        epilogue = epilogue._replace(terms=epilogue.terms[:-1])
+    finish, hidden = finishing(config, epilogue, way, work.promoted, splits)
     each = max(main, (main + _BESIDE * finish) / 2) if config.ping_pong else main + finish - hidden
     written = batch * splits * m * n * (FLOAT32.itemsize if splits > 1 else way.itemsize)
-    moving = (batch * (m + n) * k * config.itemsize + written) / _MEMORY_RATE
+    moving = (work.operand_bytes + written) / _MEMORY_RATE
     computing = (waves - 1) * each + main + finish * (_ALONE if config.ping_pong else 1)
     overlapped = (computing**6 + moving**6) ** (1 / 6)  # nearly the greater
     return overlapped + merging(splits, batch * m * n)
 
 
-def _work(problem: Problem, promoted: bool, processors: int) -> _Work:
+def _work(problem: Problem, promoted: bool, processors: int, gathers: Gathers) -> _Work:
     across_sectors = any(max(each.strides[1:]) % _SECTOR_BYTES for each in (problem.a, problem.b))
-    return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors)
+    read = (windows.images if windows else lines for windows, lines in zip(gathers, problem[:2], strict=True))
+    boxes, size = (
+        tuple(each.box if each else 0 for each in gathers),
+        sum(each.size for each in read) * operand_size(problem.dtype),
+    )
+    return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors, boxes, size)
 
 
 def choose(
@@ -125,9 +154,9 @@ def choose(
     """The last says whether to compute the transpose, which may fit better: `tile_n` comes in finer steps."""
     options = []
     for turn, frame in (False, problem), (True, transpose_of(problem)):
-        work, (batch, m, n, k) = _work(frame, promoted, processors), frame.sides
+        work, (batch, m, n, k) = _work(frame, promoted, processors, gathers[:: -1 if turn else 1]), frame.sides
         c_by_columns, b_along_k = by_columns(frame.c), addressable(transposed(frame.b))
-        for config in [given] if given else candidates(frame.dtype, promoted):
+        for config in [given] if given else candidates(frame.dtype, promoted, any(gathers)):
             way, in_narrow_boxes = Exit.of(config, frame.c), config.tile_n % 64 and not b_along_k
             if (c_by_columns and not (way.turned and way.by_engine and way.itemsize == 2)) or (
                 in_narrow_boxes and not given
@@ -137,7 +166,8 @@ def choose(
                 processors // (batch * config.cluster * math.prod(tile_counts(config, m, n))), k // (2 * config.tile_k)
             )
             for splits in [1] if c_by_columns else sorted({1, most // 2, most} - {0}):
-                options.append((_time(work, config, way, splits), (config, splits, turn)))
+                seeded = seeds.suits(config, promoted, splits, frame)
+                options.append((_time(work, config, way, splits, seeded), (config, splits, turn)))
         if given and options:
             break
     return min(options, key=lambda option: option[0])[1]

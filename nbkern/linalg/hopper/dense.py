@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nbkern.dtypes import FP8
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper import cost, gather, results
+from nbkern.linalg.hopper import cost, gather, results, seeds
 from nbkern.linalg.hopper.config import GemmConfig, always_promoted
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
 from nbkern.linalg.hopper.launch import NUMBERS, given_type, launcher
@@ -38,7 +38,7 @@ def drifts(problem: Problem) -> bool:
     return problem.sides[3] > _LONGEST_RUN[problem.c.dtype.itemsize]
 
 
-def usable(lines: Layout) -> bool:
+def _usable(lines: Layout) -> bool:
     return addressable(lines) or (lines.dtype not in FP8 and addressable(transposed(lines)))
 
 
@@ -47,7 +47,7 @@ def plan(problem: Problem, config: GemmConfig | None, gpu: Device) -> Gemm:
     stand_ins, fp8 = {}, problem.dtype in FP8
     for which, lines in (A, problem.a), (B, transposed(problem.b)):
         dtype = lines.dtype if fp8 else problem.dtype
-        if lines.dtype != dtype or not usable(lines):
+        if lines.dtype != dtype or not _usable(lines):
             new = stand_in(lines, dtype, by_columns(lines) and not fp8, aligned=True)
             stand_ins[which] = new if which == A else transposed(new)
     return through(problem, stand_ins, partial(on_usable, config, gpu))
@@ -74,37 +74,29 @@ def on_usable(
 
 
 def as_chosen(choice: Choice, gpu: Device, problem: Problem) -> Gemm:
-    config, promoted, splits, pieces, unit, gathers, finisher = choice
+    config, promoted, splits, pieces, _, gathers, _ = choice
     operands, maps, numbers = [], [], []
     for lines, which, windows in zip((problem.a, transposed(problem.b)), (A, B), gathers, strict=True):
         operand = Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted)
         operands.append(operand := windows.fitted(operand) if windows else operand)
         maps.append(windows.maps(operand, lines) if windows else operand.maps(lines))
         numbers.append(windows.run_time(operand, lines) if windows else operand.run_time(lines))
-    kernel_for = partial(_kernel, config, *operands, promoted, unit, finisher)
-    return in_parts(problem, splits, partial(launcher, config, splits, gpu.multiprocessors, kernel_for, numbers, maps))
+    seeded = problem.residual if seeds.suits(config, promoted, splits, problem) else None
+    kernel_for = partial(_kernel, choice._replace(splits=1, gathers=()), *operands, bool(seeded))
+    launch = partial(launcher, config, splits, gpu.multiprocessors, kernel_for, numbers, maps)
+    if seeded:
+        return launch(problem._replace(residual=None), seeds.of(config, seeded))
+    return in_parts(problem, splits, launch)
 
 
 @lru_cache(maxsize=256)
-def _kernel(
-    config: GemmConfig,
-    a: Operand,
-    b: Operand,
-    promoted: bool,
-    unit: float,
-    finisher: Any,
-    epilogue: Epilogue,
-    way: Exit,
-) -> Kernel:
-    maps_of_a, (load_a, load_b) = (
-        RESULT_MAP + way.by_engine,
-        (gather.loader if each.gathered else loader for each in (a, b)),
-    )
-    return warp_specialized(
-        config,
-        (load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)),
-        multiplier(config, a, b, promoted, unit),
-        finisher(config, epilogue, promoted, way),
-        given_type(*(gather.WALK if each.gathered else NUMBERS for each in (a, b))),
-        maps_of_a + 2,
-    )
+def _kernel(choice: Choice, a: Operand, b: Operand, seeded: bool, epilogue: Epilogue, way: Exit) -> Kernel:
+    config, maps_of_a, maps = choice.config, RESULT_MAP + way.by_engine, RESULT_MAP + way.by_engine + 2
+    load_a, load_b = (gather.loader if each.gathered else loader for each in (a, b))
+    loaders = [load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)]
+    multiply = multiplier(config, a, b, choice.promoted, choice.unit)
+    if seeded:
+        loaders, multiply = seeds.loaders(config, loaders, maps), seeds.multiplier(config, multiply, a.tile.dtype)
+    given = given_type(*(gather.WALK if each.gathered else NUMBERS for each in (a, b)))
+    finisher = choice.finisher(config, epilogue, choice.promoted, way)
+    return warp_specialized(config, loaders, multiply, finisher, given, maps + seeded)

@@ -1,7 +1,7 @@
-"""What a warp-specialized kernel is given: numbers, and the tensor maps of `b`, `c` and `a`, in that order."""
+"""What a warp-specialized kernel is given: numbers, and the tensor maps of `b`, `c`, `a` and seeds, in that order."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from numba import types
 
@@ -10,7 +10,7 @@ from nbkern.linalg.epilogue import FRAME, Epilogue, frame_of
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.order import order_of
-from nbkern.linalg.problem import A, B, C, Gemm, Problem, pitch, transposed
+from nbkern.linalg.problem import RESIDUAL, A, B, C, Gemm, Problem, pitch, transposed
 from nbkern.memory.layout import Layout
 from nbkern.runtime.kernel import Kernel
 from nbkern.runtime.tensor_maps import tensor_maps
@@ -21,6 +21,16 @@ OPERANDS_AT = 0
 
 Maps = tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]
 """What `tensor_maps` takes after an address."""
+
+
+class Seeds(NamedTuple):
+    """Of a residual that a tile's first steps load."""
+
+    steps: int
+    maps: Maps
+
+
+NO_SEEDS = Seeds(0, ((), ()))
 
 
 def given_type(a: Any = NUMBERS, b: Any = NUMBERS) -> Any:
@@ -44,16 +54,18 @@ def launcher(
     numbers: Sequence[tuple[Any, ...]],
     maps: Sequence[Maps],
     part: Problem,
+    seeds: Seeds = NO_SEEDS,
 ) -> Gemm:
     """For a `part` as `in_parts` makes it."""
     (outer, *sides), way, (for_a, for_b) = part.sides, Exit.of(config, part.c), maps
-    order = order_of(config, (outer // splits, *sides), splits)
+    order = order_of(config, (outer // splits, *sides), splits, seeds.steps)
     blocks = config.cluster * min(order[0][0], processors // config.cluster)
     kernel = kernel_for(Epilogue.of(part, 2), way)
     launch = kernel.configure(blocks, config.threads, order, (tuple(numbers), frame_of(part)))
     for_c = described(transposed(part.c) if way.turned else part.c), (way.box,) * way.by_engine
 
     def gemm(*words: int) -> None:
-        launch(*words, tensor_maps(words[B], *for_b) + tensor_maps(words[C], *for_c) + tensor_maps(words[A], *for_a))
+        maps = tensor_maps(words[B], *for_b) + tensor_maps(words[C], *for_c) + tensor_maps(words[A], *for_a)
+        launch(*words, maps + tensor_maps(words[RESIDUAL], *seeds.maps) if seeds.steps else maps)
 
     return gemm

@@ -10,13 +10,13 @@ from nbkern.intrinsics import barriers
 from nbkern.intrinsics.barriers import (
     BARRIER_BYTES,
     arrive,
-    await_previous,
-    take_turn,
     arrive_in_cluster,
+    await_previous,
     create,
     elected,
     publish,
     sync_cluster,
+    take_turn,
     wait,
 )
 from nbkern.intrinsics.bits import i32, u32
@@ -24,13 +24,12 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.shared import shared_start
 from nbkern.intrinsics.shuffle import shuffle_index
 from nbkern.intrinsics.tensor_copy import await_stores
-from nbkern.intrinsics.unroll import across
+from nbkern.intrinsics.unroll import across, folded
 from nbkern.linalg.epilogue import alpha_reader, called_off
 from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
 from nbkern.linalg.hopper.order import ORDER, locator
 from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
-
 
 EARLY = 0
 
@@ -43,6 +42,9 @@ class Multiplier(NamedTuple):
     """Waits for the last sums."""
     lags: bool
     """Whether `add` returns with its own stage in use, and only the one before it free."""
+    seeding: int = 0
+    seed: Function = device(lambda sums, stage, group, step: sums)
+    """Takes the place of `add` in a tile's first steps, of which there are `seeding`, and frees the stage at once."""
 
 
 class Finisher(NamedTuple):
@@ -83,7 +85,7 @@ def warp_specialized(
     teams, fills, producers = consumers // team_warps, len(loaders), min(config.producer_warps, len(loaders))
     empty_at = barriers_at + stages * BARRIER_BYTES
     turn_at = empty_at + stages * BARRIER_BYTES
-    (zeros, add, settle, lags), (prepare, finish, send, parts, no_results, overwrites) = multiplier, finisher
+    (zeros, add, settle, lags, seeding, seed), (prepare, finish, send, parts, no_results, overwrites) = multiplier, finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
     early = EARLY
     hands_over, following = config.hands_over_registers, follower(stages)
@@ -140,6 +142,17 @@ def warp_specialized(
             arrive(barrier_of(empty_at, stage), condition and lane == 0)
 
     @device
+    def seed_step(state: Any, step: Any, group: Any, more: Any) -> Any:
+        sums, place = state
+        if more:
+            wait(barrier_of(barriers_at, place[0]), place[1])
+        sums = seed(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
+        release(place[0], more)
+        return sums, following(place)
+
+    seed_all, seed_steps = folded(seed_step), tuple(range(seeding or 1))
+
+    @device
     def consume(warp: Any, tiles: Any, words: Any, order: Any, given: Any, maps: Any) -> None:
         (index, stride, rank), steps = first_tile(), order[0][1]
         team, group = (u32(warp >> 2), u32(0)) if ping_pong else (u32(0), u32(warp >> 2))
@@ -151,15 +164,17 @@ def warp_specialized(
             context = tile, warp, words, given, maps
             if not parts:
                 prepared = prepare(context)
-            if overwrites or not lags:
+            if overwrites or seeding or not lags:
                 sums = zeros
             if ping_pong and more:  # a team that ran ahead would take another's lap for its own
                 wait(barrier_of(turn_at, team), turn)
                 turn = u32(turn ^ 1)
+            if seeding:
+                (sums, place), step = seed_all((sums, place), seed_steps, group, more), u32(seeding)
             while more and step < steps:
                 wait(barrier_of(barriers_at, place[0]), place[1])
                 sums = add(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
-                release(before if lags else place[0], step > 0 or not lags)
+                release(before if lags else place[0], step > seeding or not lags)
                 if sent < parts:
                     send(results, sent, last)
                     sent = u32(sent + 1)

@@ -21,12 +21,12 @@ def tile_counts(config: GemmConfig, m: int, n: int) -> tuple[int, int]:
     return -(-m // (config.tile_m * config.cluster)), -(-n // config.tile_n)
 
 
-def order_of(config: GemmConfig, sides: tuple[int, ...], splits: int) -> tuple[Any, ...]:
+def order_of(config: GemmConfig, sides: tuple[int, ...], splits: int, more_steps: int) -> tuple[Any, ...]:
     """It starts with the number of tiles, and the steps that each takes."""
     batch, m, n, k = sides
     down, across = tile_counts(config, m, n)
     band = min(down, _BAND_ROWS // (config.tile_m * config.cluster))
-    counts = batch * splits * down * across, -(-k // (config.tile_k * splits)), down // band
+    counts = batch * splits * down * across, -(-k // (config.tile_k * splits)) + more_steps, down // band
     return counts, *map(divisor, (down * across, splits, band * across, band, down % band or band))
 
 

@@ -17,6 +17,8 @@ MOST_RESULTS = 1 << 29
 """In one launch, so that indices are 32-bit."""
 SMALL_GROUP = 64
 """Its channels in, times its channels out. The tensor cores would multiply little but zeros."""
+FEW_CHANNELS = 4
+"""Too few to fill the copy engine's boxes."""
 LONGEST_DIRECT_SUM = 1 << 15
 """A longer one would lose accuracy."""
 LEAST_SPLIT_WORK = 1 << 27
@@ -30,17 +32,17 @@ def _on_hopper(gpu: Device) -> bool:
 def _route(operation: str, conv: Convolution, gpu: Device) -> tuple[Callable[[], Gemm], int]:
     """What makes its plan, and the bytes of workspace that grow with the images."""
     (filters, channels, _, _), depth, dtype = conv.weight.shape, math.prod(conv.weight.shape[1:]), conv.result.dtype
-    short, narrow = depth <= LONGEST_DIRECT_SUM, conv.groups > 1 or filters < 8
-    if short and narrow and (channels == 1 or channels * filters // conv.groups <= SMALL_GROUP):
+    short, hopper = depth <= LONGEST_DIRECT_SUM, _on_hopper(gpu) and dtype != FLOAT64 and not columns.in_place(conv)
+    small = channels == 1 or channels * filters // conv.groups <= SMALL_GROUP
+    if short and small and (conv.groups > 1 or filters < 8):
+        return partial(direct.plan, conv), 0
+    if hopper and few_channels.takes(conv) and not implicit.by_rows(conv):
+        return partial(few_channels.plan, conv, gpu.multiprocessors), 0
+    if short and channels <= FEW_CHANNELS and dtype == FLOAT32 and conv.across.stride < conv.weight.shape[3]:
         return partial(direct.plan, conv), 0
     pays = dtype != FLOAT32 or (short and conv.result.size * depth >= LEAST_SPLIT_WORK)
-    if _on_hopper(gpu) and dtype != FLOAT64 and pays and not columns.in_place(conv):
-        folded = None if implicit.by_rows(conv) else few_channels.folded(conv)
-        if folded and implicit.takes(folded):
-            planner = partial(implicit.plan, gpu=gpu)
-            return partial(few_channels.plan, conv, gpu.multiprocessors, planner), folded.x.high + implicit.room(folded)
-        if implicit.takes(conv):
-            return partial(implicit.plan, conv, gpu), implicit.room(conv)
+    if hopper and pays and (channels > FEW_CHANNELS or implicit.by_rows(conv)) and implicit.takes(conv):
+        return partial(implicit.plan, conv, gpu), implicit.room(conv)
     return partial(columns.plan, operation, conv, gpu), columns.room(conv)
 
 

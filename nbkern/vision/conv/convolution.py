@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.records import Int32, record_type
 from nbkern.linalg.cuts import sliced
 from nbkern.linalg.problem import BIAS, RESIDUAL, WORDS, A, B, C, Problem
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
@@ -24,12 +26,11 @@ def reshaped(array: Layout, *shape: int) -> Layout | None:
     """If its strides allow. An axis of length 1 gets the stride 0."""
     strides = reshaped_strides(array, shape)
     return (
-        (strides
+        strides
         and layout(
             shape, tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True)), array.dtype, array.phase
-        ))
-        or None
-    )
+        )
+    ) or None
 
 
 def in_packed_pixels(shape: Shape, dtype: np.dtype) -> Layout:
@@ -45,6 +46,20 @@ class Slide(NamedTuple):
     stride: int = 1
     dilation: int = 1
     before: int = 0
+
+
+class Axis(NamedTuple):
+    """The same for a kernel, with the lengths of x, the weight and the result."""
+
+    length: Int32
+    taps: Int32
+    outputs: Int32
+    stride: Int32
+    dilation: Int32
+    before: Int32
+
+
+AXIS = record_type(Axis, FLOAT32)
 
 
 class Convolution(NamedTuple):
@@ -77,11 +92,16 @@ class Convolution(NamedTuple):
     def replacing(self, arrays: dict[int, Any]) -> "Convolution":
         return self._replace(**{_FIELDS[place]: each for place, each in arrays.items()})
 
+    def axis(self, axis: int) -> Axis:
+        return Axis(
+            self.x.shape[axis], self.weight.shape[axis], self.result.shape[axis], *(self.down, self.across)[axis - 2]
+        )
+
     def reach(self, axis: int, start: int = 0, stop: int | None = None) -> tuple[int, int]:
         """From the first pixel of these windows to past their last, padding included."""
-        stride, dilation, before = self.down if axis == 2 else self.across
-        last = (self.result.shape[axis] if stop is None else stop) - 1
-        return start * stride - before, last * stride + (self.weight.shape[axis] - 1) * dilation - before + 1
+        _, taps, outputs, stride, dilation, before = self.axis(axis)
+        last = (outputs if stop is None else stop) - 1
+        return start * stride - before, last * stride + (taps - 1) * dilation - before + 1
 
     @property
     def padded(self) -> bool:
@@ -113,7 +133,5 @@ class Convolution(NamedTuple):
         return reshaped(permuted(grouped, order), batch, self.groups, pixels, channels // self.groups)
 
     def product(self, a: Layout, b: Layout, outputs: dict[int, Any]) -> Problem:
-        c = outputs[C]
-        return Problem(
-            a, b, c, None, outputs.get(BIAS), outputs.get(RESIDUAL), c.dtype, self.activation, tf32=self.tf32
-        )
+        arrays = a, b, outputs[C], None, outputs.get(BIAS), outputs.get(RESIDUAL)
+        return Problem(*arrays, self.result.dtype, self.activation, tf32=self.tf32, unscaled=True)

@@ -7,7 +7,6 @@ import numpy as np
 
 from nbkern.dtypes import BFLOAT16, FLOAT32, HALVES
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.linalg.cuts import sliced
 from nbkern.linalg.hopper import dense
 from nbkern.linalg.hopper.config import LONGEST_SIDE
 from nbkern.linalg.hopper.float32 import Split, after_splitting
@@ -150,7 +149,7 @@ def _on_usable(gpu: Device, conv: Convolution) -> Gemm:
     if conv.result.dtype != FLOAT32:
         return _multiply(gpu, conv)
     pieces = conv.replacing({place: in_packed_pixels(conv.arrays[place].shape, BFLOAT16) for place in (A, B)})
-    exact = direct.plan(conv._replace(weight=sliced(conv.weight, 1, 0, conv.x.shape[1] // conv.groups)[0]), 8 * gpu.multiprocessors)
+    exact = direct.plan(conv, 8 * gpu.multiprocessors)
     return after_splitting([_split(conv.x), _split(conv.weight)], partial(_multiply, gpu, pieces), exact)
 
 

@@ -48,7 +48,6 @@ class _Grid(NamedTuple):
     packs: Divisor
     rows: Int32
     rows_apart: Int32
-    filled: Int32
     start: Int64
     top: Int32
     left: Int32
@@ -80,22 +79,16 @@ def unfolding(
     rows: Sequence[Digit],
     columns: Sequence[Digit],
     processors: int,
-    filled: int | None = None,
 ) -> Launch:
-    """The first element is the pixel at `corner`. Rows are `pitch_of` apart, and end in zeros.
-
-    Zeros also go where the last digit of the columns is `filled` or more.
-    """
+    """The first element is the pixel at `corner`. Rows are `pitch_of` apart, and end in zeros."""
     size, start = images.dtype.itemsize, corner[0] * images.strides[2] + corner[1] * images.strides[3]
-    whole, count = filled in (None, columns[-1].length), math.prod(each.length for each in rows)
+    count = math.prod(each.length for each in rows)
     packs = pitch_of(math.prod(each.length for each in columns), size) // PACK_BYTES
-    down, along = _merged(rows), _merged(columns) if whole else list(reversed(columns))
+    down, along = _merged(rows), _merged(columns)
     steps = images.phase + start, along[0].length * size, *(each.step for each in (*down, *along[1:]))
-    together = widest(PACK_BYTES // size, size, *steps) if whole and along[0][1:] == (size, 0, 0) else 1
+    together = widest(PACK_BYTES // size, size, *steps) if along[0][1:] == (size, 0, 0) else 1
     rows_apart = -(-count // min(max(count * packs // (processors * BUSY_THREADS), 1), MOST_ROWS))
-    grid = _Grid(
-        divisor(packs), count, rows_apart, _NOWHERE if whole else filled or 0, start, *corner, *images.shape[2:]
-    )
+    grid = _Grid(divisor(packs), count, rows_apart, start, *corner, *images.shape[2:])
     digits = (
         tuple(_Digit(divisor(each.length), *each[1:]) for each in [*own, *[Digit(1, 0)] * most][:most])
         for own, most in ((down, _ROW_DIGITS), (along, _COLUMN_DIGITS))
@@ -131,7 +124,7 @@ def _kernel(unit: int, units: int, together: int) -> Kernel:
     def locate_column(first: Any, pack: Any, digits: Any, grid: Any) -> Any:
         index = u32(pack * per_pack + first)
         beyond, offset, y, x = _locate((index, grid.start, grid.top, grid.left), digits)
-        return offset, i32(y if beyond == 0 and divide(index, digits[0].length)[1] < grid.filled else _NOWHERE), x
+        return offset, i32(y if beyond == 0 else _NOWHERE), x
 
     @device
     def fetch(column: Any, at: Any, y: Any, x: Any, grid: Any) -> Any:
