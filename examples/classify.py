@@ -18,6 +18,9 @@ from tqdm import tqdm
 import nbkern as nk
 
 Weights = dict[str, np.ndarray]
+Layer = tuple[nk.Array, nk.Array]
+"""A weight and a bias."""
+
 LABELS = "microsoft/resnet-50"
 BATCH_NORM_EPS, LAYER_NORM_EPS, HEAD_SIZE = 1e-5, 1e-6, 64
 
@@ -28,17 +31,19 @@ class ResNet:
     repository, channels_last = "timm/resnet18.a1_in1k", True
 
     def __init__(self, weights: Weights, dtype: str) -> None:
-        def folded(conv: str, norm: str) -> tuple[nk.Array, nk.Array]:
+        def folded(conv: str, norm: str) -> Layer:
             factor = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"].astype(float) + BATCH_NORM_EPS)
             weight = nk.to_device(weights[f"{conv}.weight"] * factor[:, None, None, None], dtype)
             bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * factor
             return nk.copy(weight, channels_last=True), nk.to_device(bias, dtype)
 
-        self.stem, self.blocks = folded("conv1", "bn1"), []
+        self.stem = folded("conv1", "bn1")
+        self.blocks: list[tuple[Layer, Layer, Layer | None]] = []
         for block in sorted(name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")):
             shrinks = f"{block}.downsample.0.weight" in weights
             shortcut = folded(f"{block}.downsample.0", f"{block}.downsample.1") if shrinks else None
-            self.blocks.append((*(folded(f"{block}.conv{i}", f"{block}.bn{i}") for i in (1, 2)), shortcut))
+            first, second = (folded(f"{block}.conv{i}", f"{block}.bn{i}") for i in (1, 2))
+            self.blocks.append((first, second, shortcut))
         self.head = [nk.to_device(weights[f"fc.{name}"], dtype) for name in ("weight", "bias")]
 
     def __call__(self, images: nk.Array) -> nk.Array:
@@ -56,8 +61,8 @@ class VisionTransformer:
     repository, channels_last = "timm/vit_tiny_patch16_224.augreg_in21k_ft_in1k", False
 
     def __init__(self, weights: Weights, dtype: str) -> None:
-        def layer(name: str) -> list[nk.Array]:
-            return [nk.to_device(weights[f"{name}.{part}"], dtype) for part in ("weight", "bias")]
+        def layer(name: str) -> Layer:
+            return nk.to_device(weights[f"{name}.weight"], dtype), nk.to_device(weights[f"{name}.bias"], dtype)
 
         self.patches, self.norm, self.head = layer("patch_embed.proj"), layer("norm"), layer("head")
         self.class_token, self.positions = (nk.to_device(weights[name], dtype) for name in ("cls_token", "pos_embed"))

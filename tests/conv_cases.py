@@ -1,5 +1,7 @@
 """Seeded convolutions, and the means of sending them down each route."""
 
+import dataclasses
+
 from conftest import SIMULATED
 from support import forget_plans, needs_hopper
 from vision_cases import arranged, channels_last, pick
@@ -7,6 +9,7 @@ from vision_cases import arranged, channels_last, pick
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.linalg.hopper import cost
+from nbkern.linalg.hopper.config import Tf32Config
 from nbkern.vision.conv import choice, few_channels
 
 HOPPERS = "implicit", "few channels"
@@ -24,14 +27,21 @@ def take_route(monkeypatch, route, config=None):
         monkeypatch.setattr(choice, "LEAST_SPLIT_WORK", 0)
     monkeypatch.setattr(choice, "_on_hopper", lambda gpu: route in HOPPERS)
     if config or SIMULATED:
-        shape = vars(config or SMALL)
-        monkeypatch.setattr(cost, "candidates", lambda dtype, *_: [nk.GemmConfig(**shape | {"dtype": dtype})])
+
+        def candidates(dtype, promoted, gathering=False):
+            if dtype == "float32" and not promoted:
+                return [Tf32Config(**vars(SMALL) | {"dtype": dtype, "tile_k": 32})]
+            return [dataclasses.replace(config or SMALL, dtype=dtype)]
+
+        monkeypatch.setattr(cost, "candidates", candidates)
 
 
-def convolution(random, large=not SIMULATED):
+def convolution(random, large=not SIMULATED, few=False):
     """The shapes of x and the weight, and the keywords."""
     groups = pick(random, 1, 1, 1, 1, 1, 2, 3)
     channels = pick(random, 1, 3, 3, 8, 16, 19, 32, *((24, 64, 64, 72, 128) * large))
+    if few:
+        groups, channels = 1, pick(random, 1, 3, 3, 4, 7, 8)
     filters = pick(random, 1, 4, 8, 9, 16, *((40, 64, 67, 136) * large))
     same, axes = random.random() < 0.2, []
     for _ in range(2):

@@ -43,19 +43,23 @@ def convolve(x, weight, **keywords):
     return got
 
 
+GPU_SHARES = {"implicit": 12, "columns": 12, "direct": 3, "few channels": 2}
+
+
 @pytest.mark.parametrize(
-    ("route", "share"), [(r, i) for r in ROUTES for i in range(1 if SIMULATED else 3 if r == "direct" else 12)]
+    ("route", "share"), [(r, i) for r, n in GPU_SHARES.items() for i in range(1 if SIMULATED else n)]
 )
 def test_sweep(monkeypatch, route, share):
-    """300 on each route of a GPU, where a share has one type and one epilogue so as to compile less."""
+    """300 on each main route of a GPU, where a share has one type and one epilogue so as to compile less."""
     take_route(monkeypatch, route)
     for seed in range(12 if SIMULATED else 25):
         random, kind = np.random.default_rng([share, seed]), seed if SIMULATED else share
-        dtype, (shape, filters, keywords) = FLOATS[kind % (4 if route != "implicit" else 3)], convolution(random)
+        dtypes = {"implicit": FLOATS[:3], "few channels": FLOATS[1:3]}.get(route, FLOATS)
+        dtype, (shape, filters, keywords) = dtypes[kind % len(dtypes)], convolution(random, few=route == "few channels")
         x, weight = normal(random, shape, dtype), normal(random, filters, dtype, 0.2)
         if kind % 5 in (1, 3):
             keywords["bias"] = normal(random, filters[0], dtype)
-        if kind % 5 == 3:
+        if kind % 5 == 1:
             residual = normal(random, reference.conv2d(x, weight, **keywords).shape, dtype)
             keywords |= {"residual": pick(random, residual, channels_last(residual)), "activation": "relu"}
         with naming(
@@ -93,7 +97,7 @@ def test_operands_promote_and_terms_do_not(monkeypatch, route, dtype, other):
     assert got.dtype == promote((BY_NAME[dtype], BY_NAME[other])) == np.float32
 
 
-@each_route
+@pytest.mark.parametrize("route", GPU_SHARES)
 @pytest.mark.parametrize("dtype", ["float16", "float32"])
 @pytest.mark.parametrize(("channels", "groups"), [(3, 1), (20, 1), (32, 2)])
 def test_nan_and_infinity_reach_only_their_windows(monkeypatch, route, dtype, channels, groups):
@@ -224,10 +228,17 @@ def test_layers_of_real_size(shape, filters, kernel, stride, groups, dtype, last
     check(nk.conv2d(x, weight, bias, *sliding, residual=residual, activation="relu"), (want + residual).relu().cpu())
 
 
-@pytest.mark.gpu
-def test_tf32_is_within_twice_pytorchs_error():
-    x, weight = noise((8, 64, 40, 40)), noise((64, 64, 3, 3), seed=1)
-    check(nk.conv2d(x, weight, padding=1, precision="tf32"), reference.conv2d(x, weight, padding=1), 6e-4)
+@pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.parametrize("arrange", [np.asarray, channels_last])
+def test_tf32(monkeypatch, route, arrange):
+    """Rounding both operands to 11 bits gives 3e-4, and cutting them off would give 8e-4."""
+    take_route(monkeypatch, route)
+    x, weight = (
+        noise((2, 12, 3, 3) if SIMULATED else (8, 72, 40, 40)),
+        noise((8, 12, 3, 3) if SIMULATED else (64, 72, 3, 3), seed=1),
+    )
+    got = nk.conv2d(arrange(x), arrange(weight), padding=1, precision="tf32")
+    check(got, reference.conv2d(x, weight, padding=1), 4e-4)
 
 
 @pytest.mark.huge
@@ -254,5 +265,7 @@ def test_an_image_of_over_two_billion_elements(monkeypatch, route):
 )
 def test_the_residual_comes_through_the_ring(monkeypatch, config):
     take_route(monkeypatch, "implicit", config)
-    x, weight, residual = (channels_last(noise(each, "bfloat16")) for each in ((3, 16, 5, 9), (72, 16, 1, 2), (3, 72, 5, 8)))
+    x, weight, residual = (
+        channels_last(noise(each, "bfloat16")) for each in ((3, 16, 5, 9), (72, 16, 1, 2), (3, 72, 5, 8))
+    )
     convolve(x, weight, bias=noise(72), residual=residual, activation="relu")

@@ -8,7 +8,7 @@ import numpy as np
 from llvmlite import ir
 from numba import cuda, types
 
-from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16
+from nbkern.dtypes import BFLOAT16, E4M3, E5M2, FLOAT16, FLOAT32
 from nbkern.intrinsics.bits import i32
 from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
 from nbkern.intrinsics.define import Function, device, instruction, typed
@@ -17,7 +17,7 @@ OLDEST_MMA = 80
 KEPT_BITS = 0xFFFFE000
 """Of each operand. They hold any float16 or bfloat16."""
 
-TYPE_NAMES = {FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}
+TYPE_NAMES = {FLOAT32: "tf32", FLOAT16: "f16", BFLOAT16: "bf16", E4M3: "e4m3", E5M2: "e5m2"}
 
 _FOUR, _TWO = types.UniTuple(types.float32, 4), types.UniTuple(types.float32, 2)
 _TEXT = "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {$0,$1,$2,$3}, {$4,$5,$6,$7}, {$8,$9}, {$0,$1,$2,$3};"

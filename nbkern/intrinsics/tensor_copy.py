@@ -151,6 +151,13 @@ load_bytes = instruction(
 )
 """`(shared, address, barrier, size)` copies a plain run of bytes. Addresses and size are multiples of 16."""
 
+prefetch_map = instruction("prefetch.tensormap [$0];", (types.int64,), lambda source: None)
+
+prefetch_bytes = instruction(
+    "cp.async.bulk.prefetch.L2.global [$0], $1;", (types.int64, types.uint32), lambda *run: None
+)
+"""`(address, size)` starts bringing such a run into the L2 cache."""
+
 store_box = instruction(
     "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [$1, {$2, $3, $4}], [$0]; cp.async.bulk.commit_group;",
     (types.uint32, types.int64, *_PLACE),

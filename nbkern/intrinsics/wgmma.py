@@ -12,7 +12,6 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from nbkern.dtypes import FP8
 from nbkern.intrinsics.block import WARP, exchange, in_common, this_thread
 from nbkern.intrinsics.define import Function, instruction, typed
 from nbkern.intrinsics.mma import TYPE_NAMES, items_of, operand_names, own_sums, spread_matrix, with_sums
@@ -36,7 +35,7 @@ class Tile(NamedTuple):
     lines: int
     depth: int
     along_k: bool
-    """Whether the rows of a box run along K. For FP8 they must."""
+    """Whether the rows of a box run along K. For FP8 and TF32 they must."""
     width: int
 
     @property
@@ -93,7 +92,7 @@ def products(a: Tile, b: Tile, columns: int, pairs: tuple[tuple[int, int], ...],
     """
     count, step = columns // 2, DEPTH_BYTES // a.dtype.itemsize
     held = types.UniTuple(types.float32, count)
-    layouts = "" if a.dtype in FP8 else f", {int(not a.along_k)}, {int(not b.along_k)}"
+    layouts = "" if a.dtype.itemsize != 2 else f", {int(not a.along_k)}, {int(not b.along_k)}"
     multiply = _multiply(a.dtype, b, columns, "a", layouts)
     steps = (
         f"{a.descriptor('a', in_a + a.offset(0, k))} {b.descriptor('b', in_b + b.offset(0, k))} {multiply}"

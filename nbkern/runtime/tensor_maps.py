@@ -10,16 +10,22 @@ from nbkern.runtime.driver import check, cu
 
 
 @lru_cache(maxsize=4096)
-def tensor_maps(address: int, described: tuple[Any, ...], boxes: tuple[tuple[int, int], ...]) -> Any:
-    """The fields of a `TensorMap` or `WindowMap` for each box. Maps are joined with `+`, and go to a kernel by value."""
+def tensor_maps(
+    address: int, described: tuple[Any, ...], boxes: tuple[tuple[int, int], ...], tf32: bool = False
+) -> Any:
+    """The fields of a `TensorMap` or `WindowMap` for each box. With `tf32` the engine rounds what it loads.
+
+    Maps are joined with `+`, and go to a kernel by value.
+    """
     plain = tuple(
         (WindowMap if len(described[0]) == 4 else TensorMap)._make((address, *described, *box)) for box in boxes
     )
-    return plain if SIMULATED else b"".join(map(_encoded, plain))
+    return plain if SIMULATED else b"".join(_encoded(each, tf32) for each in plain)
 
 
-def _encoded(plain: TensorMap | WindowMap) -> bytes:
+def _encoded(plain: TensorMap | WindowMap, tf32: bool) -> bytes:
     columns = plain.width // plain.itemsize
+    steps: tuple[int, ...]
     if isinstance(plain, WindowMap):
         encode, steps = cu.cuTensorMapEncodeIm2col, (1, *plain.steps[::-1], 1)
         box: tuple[Any, ...] = plain.lower[::-1], plain.upper[::-1], columns, plain.rows
@@ -27,7 +33,7 @@ def _encoded(plain: TensorMap | WindowMap) -> bytes:
         encode, steps = cu.cuTensorMapEncodeTiled, (1, 1, 1)
         box = ([cu.cuuint32_t(each) for each in (columns, plain.rows, 1)],)
     encoded = encode(
-        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * plain.itemsize}"),
+        getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_{'TFLOAT' if tf32 else 'UINT'}{8 * plain.itemsize}"),
         len(plain.shape),
         plain.address,
         [cu.cuuint64_t(each) for each in plain.shape[::-1]],

@@ -36,7 +36,7 @@ def _check_weight(operation: str, name: str, x: Layout, weight: Layout, bias: La
     (filters, channels, _, _), given = weight.shape, x.shape[-3]
     if given % groups or filters % groups:
         raise ValueError(
-            f"{operation}: groups is {groups}; it takes a divisor of x's {given} channels and weight's {filters} filters"
+            f"{operation}: groups is {groups}; it takes a divisor of x's {given} channels and the {filters} filters"
         )
     if channels * groups != given:
         raise ValueError(
@@ -181,5 +181,5 @@ def conv2d(
 
 
 def patch_embed(images: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
-    """`(N, patches, D)`: the images' patches in row order, each multiplied by a weight of `(D, C, P, P)`, plus `bias`."""
+    """`(N, patches, D)`: the images' patches in row order, each times a weight of `(D, C, P, P)`, plus `bias`."""
     return _PATCH_EMBED.apply((images, weight, bias, None), (), out)

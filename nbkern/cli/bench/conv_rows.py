@@ -7,20 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation
+from nbkern.cli.bench.case import Case, Contender, Row, installed, library, on, rotation
+from nbkern.cli.bench.matmul_rows import COST, TF32_TOLERANCE
 from nbkern.reference import convolution as reference
 
 _AREA, _LAYER_BATCH, _LOGIT_SCALE = "Convolution", 128, 14.0
-_COST = {"float16": 1, "bfloat16": 1, "float32": 6}
 
 
-def use_cudnn_at_its_best() -> None:
-    cudnn = library("torch").backends.cudnn
-    cudnn.benchmark, cudnn.allow_tf32 = True, False
-
-
-def _exactly(make: Any) -> Any:
-    return lambda: (use_cudnn_at_its_best(), make())[1]
+def use_cudnn_at_its_best(tf32: bool = False) -> None:
+    if installed("torch"):
+        cudnn = library("torch").backends.cudnn
+        cudnn.benchmark, cudnn.allow_tf32 = True, tf32
 
 
 class _Layer(NamedTuple):
@@ -61,7 +58,8 @@ def _conv_case(layer: _Layer) -> Case:
         (filters, channels // groups, kernel, kernel),
         (images, filters, *((n - 1) // stride + 1 for n in sides)),
     )
-    sets = _inputs([layer.shape, weight, *[(filters,), result] * fused], dtype, channels_last)
+    use_cudnn_at_its_best(tf32 := dtype == "tf32")
+    sets = _inputs([layer.shape, weight, *[(filters,), result] * fused], "float32" if tf32 else dtype, channels_last)
     sliding: dict[str, Any] = {
         "stride": (stride,) * 2,
         "padding": (kernel // 2,) * 2,
@@ -70,7 +68,8 @@ def _conv_case(layer: _Layer) -> Case:
     }
 
     def convolve(module: Any, x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
-        return module.conv2d(x, w, bias, **sliding, activation="relu" if fused else None, residual=residual)
+        how = {"activation": "relu" if fused else None, "precision": "tf32" if tf32 else "float32"}
+        return module.conv2d(x, w, bias, **sliding, **how, residual=residual)
 
     def theirs(torch: Any, x: Any, w: Any, bias: Any = None, residual: Any = None) -> Any:
         y = torch.nn.functional.conv2d(x, w, bias, **sliding)
@@ -86,11 +85,12 @@ def _conv_case(layer: _Layer) -> Case:
     read = sum(x.nbytes for x in sets[0][1:]) + sets[0][0].nbytes // max(stride // kernel, 1) ** 2
     return Case(
         Contender(partial(convolve, nk), sets),
-        {name: _exactly(make) for name, make in peers.items()},
+        peers,
         _last_image,
         expected,
         read + math.prod(result) * sets[0][0].itemsize,
-        operations=2 * math.prod((*result, *weight[1:])) * _COST[dtype],
+        operations=2 * math.prod((*result, *weight[1:])) * COST[dtype],
+        tolerance=TF32_TOLERANCE if tf32 else None,
     )
 
 
@@ -116,6 +116,7 @@ def _resnet_50() -> list[_Layer]:
 
 
 def _patch_case(shape: tuple[int, ...], patch: int, width: int) -> Case:
+    use_cudnn_at_its_best()
     sets = _inputs([shape, (width, shape[1], patch, patch), (width,)], "float16", False)
 
     def unfolded(torch: Any, x: Any, w: Any, bias: Any) -> Any:
@@ -129,7 +130,7 @@ def _patch_case(shape: tuple[int, ...], patch: int, width: int) -> Case:
     peers = {name: on(name, unfolded, sets) for name in ("torch", "torch.compile")}
     return Case(
         Contender(nk.patch_embed, sets),
-        peers | {"torch.conv2d": _exactly(on("torch", convolved, sets))},
+        peers | {"torch.conv2d": on("torch", convolved, sets)},
         _last_image,
         reference.patch_embed(x[-1:], weight, bias),
         x.nbytes + results * x.itemsize,
@@ -148,7 +149,8 @@ def _clip_case(count: int, width: int, gradients: bool) -> Case:
         [a * width**-0.5, (a + 2 * b) * (5 * width) ** -0.5]
         for a, b in rotation([(count, width)] * 2, ["bfloat16"] * 2)
     ]
-    expected = nk.to_host(nk.clip_loss(*(nk.cast(x, "float64") for x in sets[0]), _LOGIT_SCALE))  # type: ignore[call-arg]
+    a, b = (nk.cast(x, "float64") for x in sets[0])
+    expected = nk.to_host(nk.clip_loss(a, b, _LOGIT_SCALE))
 
     def forward(torch: Any, a: Any, b: Any) -> Any:
         logits, labels = (_LOGIT_SCALE * a) @ b.T, torch.arange(count, device=a.device)
@@ -182,6 +184,7 @@ _PLANAR: dict[str, Any] = {"channels_last": False}
 ROWS = [
     _conv(_Layer((64, 128, 56, 56), 128, 3, dtype="float32", **_PLANAR), times_peer=2),
     _conv(_Layer((61, 120, 55, 59), 124, 3, dtype="float32", **_PLANAR), times_peer=2),
+    _conv(_Layer((64, 128, 56, 56), 128, 3, dtype="tf32", **_PLANAR)),
     _conv(_Layer((128, 128, 28, 28), 128, 3, fused=True), times_peer=1.1),
     _conv(_Layer((101, 120, 29, 33), 120, 3, fused=True), times_peer=1.1),
     _conv(_Layer((128, 128, 28, 28), 128, 3, **_PLANAR)),

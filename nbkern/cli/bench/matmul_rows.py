@@ -9,10 +9,10 @@ from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation, s
 from nbkern.reference import operations as reference
 
 _FP8 = "float8_e4m3fn"
-_COST = {"float16": 1, "bfloat16": 1, "float32": 6, "tf32": 2, "float64": 0, _FP8: 0.5}
+COST = {"float16": 1, "bfloat16": 1, "float32": 6, "tf32": 2, "float64": 0, _FP8: 0.5}
 """An operation's worth in bfloat16 ones, for the floor."""
 
-_TF32_TOLERANCE = 6e-4
+TF32_TOLERANCE = 6e-4
 """It has float16's 10 bits of fraction."""
 
 
@@ -75,9 +75,9 @@ def _case(product: _Product, backend: str) -> Case:
         {name: partial(peer, name) for name in peers},
         lambda result: result[..., rows, columns],
         call(reference.matmul, *(nk.to_host(x[part]) for x, part in zip(sets[0], parts, strict=False))),
-        device_bytes=moved if _COST[kind] else 0,
-        operations=2.0 * math.prod(product.sides) * _COST[kind],
-        tolerance=_TF32_TOLERANCE if tf32 else None,
+        device_bytes=moved if COST[kind] else 0,
+        operations=2.0 * math.prod(product.sides) * COST[kind],
+        tolerance=TF32_TOLERANCE if tf32 else None,
     )
 
 

@@ -200,3 +200,19 @@ class GemmConfig:
             f"GemmConfig: a thread of a {self.tile_m} x {self.tile_n} tile on {self.team_warps} warps needs {needs}; "
             f"beside {self.producer_warps} producer warps, {self.consumer_warps} consumer warps have {has}"
         )
+
+
+@dataclass(frozen=True)
+class Tf32Config(GemmConfig):
+    """For float32 that is rounded as it is loaded, instead of being split."""
+
+    @property
+    def itemsize(self) -> int:
+        return FLOAT32.itemsize
+
+    @property
+    def pieces(self) -> int:
+        return 1
+
+    def block_columns(self, promoted: bool) -> int:
+        return super().block_columns(False)

@@ -16,9 +16,9 @@ from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.intrinsics.wgmma import ROWS
 from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper import seeds
-from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig, operand_size
+from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig, Tf32Config, operand_size
 from nbkern.linalg.hopper.exits import Exit
-from nbkern.linalg.hopper.gather import Gathers
+from nbkern.linalg.hopper.gather import Gather, Gathers
 from nbkern.linalg.hopper.order import tile_counts
 from nbkern.linalg.hopper.results import holds_results
 from nbkern.linalg.problem import Problem, addressable, by_columns, transpose_of, transposed
@@ -48,8 +48,10 @@ _NARROW, _HELD_SHARE, _ALONE, _BESIDE = 0.28, 0.43, 1.4, 2.5
 """What narrow boxes add to the stores, how much of those holding hides, and how much slower a warpgroup finishes
 without a partner, and beside another's products."""
 
-_GATHERED_ROW, _GATHERED_BYTE, _SHARED_BYTE, _STORED_ROW, _SEED = 1.55e-3, 2.0e-5, 5.0e-6, 1.2e-3, 1.2e-5
-"""Beside gathering, the engine's time for each row counts, as do the L2 cache's and shared memory's for each byte."""
+_GATHERED_ROW = 1.55e-3, 2.4e-3, 3.5e-3
+"""The engine's time for a row of a box of windows: one that is aligned, one across lines, and one across sectors."""
+_CACHED_ROW, _SHARED_BYTE, _STORED_ROW, _SEED, _COLD_TILE = 2.56e-3, 5.0e-6, 1.2e-3, 3e-5, 0.6
+"""What else shows beside gathering: the L2 cache, shared memory, narrow stores, a cell's seed, and a cold start."""
 
 _MERGE, _MERGE_RATE, _MEMORY_RATE = 3, 1.6e6, 2.7e6
 _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
@@ -57,13 +59,16 @@ _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 
 @cache
 def candidates(dtype: np.dtype, promoted: bool, gathering: bool = False) -> list[GemmConfig]:
-    tile_k = WIDEST_BOX // operand_size(dtype)
-    shapes = [(each, False) for each in _SMALL + _LARGE * (dtype != FLOAT32) + _UNPROMOTED * (not promoted)]
+    in_pieces = dtype == FLOAT32 and promoted
+    kind, size = (
+        (Tf32Config, dtype.itemsize) if dtype == FLOAT32 and not promoted else (GemmConfig, operand_size(dtype))
+    )
+    shapes = [(each, False) for each in _SMALL + _LARGE * (not in_pieces) + _UNPROMOTED * (not promoted)]
     shapes += [*((each, True) for each in _PING_PONG), *_GATHERING * gathering] * (not promoted)
     found = []
     for (m, n, warps, cluster), turns in shapes:
         with contextlib.suppress(ValueError):
-            found.append(GemmConfig.with_most_stages(m, n, tile_k, warps, cluster, turns, dtype))
+            found.append(kind.with_most_stages(m, n, WIDEST_BOX // size, warps, cluster, turns, dtype))
     return found
 
 
@@ -75,14 +80,21 @@ class _Work(NamedTuple):
     epilogue: Epilogue
     promoted: bool
     processors: int
-    boxes: tuple[int, ...]
-    """The channels in those of `a` and `b`, or 0 for one that is not gathered."""
+    rows: tuple[float, ...]
+    """The engine's time for 128 bytes of a line of `a` and of `b`, or 0 for one that is not gathered."""
     operand_bytes: int
+    cold: bool
+    """Whether windows are gathered with no look-ahead."""
+
+
+def _row_time(windows: Gather) -> float:
+    width, step = windows.box * windows.images.dtype.itemsize, windows.images.strides[2]
+    return _GATHERED_ROW[(step % width != 0) + (step % _SECTOR_BYTES != 0)] * WIDEST_BOX / width
 
 
 def _gathering(work: _Work, config: GemmConfig, products: int, busy: float) -> float:
     size, lines = config.tile_k * config.itemsize, (config.tile_m, config.tile_n / config.cluster)
-    per_line = (box and max(config.tile_k / box * _GATHERED_ROW, size * busy * _GATHERED_BYTE) for box in work.boxes)
+    per_line = (row and max(row, busy * _CACHED_ROW) * size / WIDEST_BOX for row in work.rows)
     read = products * config.tile_m * (1 + config.tile_n / ROWS) + config.pieces * (config.tile_m + config.tile_n)
     return max(config.pieces * sum(map(operator.mul, lines, per_line)), read * size * _SHARED_BYTE)
 
@@ -95,7 +107,7 @@ def _step(work: _Work, config: GemmConfig, tiles: int, waves: int) -> float:
     loading = (rows - shared) * (
         _LOAD_ACROSS_SECTORS if work.across_sectors else _LOAD_IN_WAVES if waves > 1 else _LOAD
     )
-    gathering = any(work.boxes) and _gathering(work, config, products, busy)
+    gathering = any(work.rows) and _gathering(work, config, products, busy)
     return max(config.tile_k * config.itemsize * max(multiplying, loading), gathering, _SHORTEST_STEP)
 
 
@@ -126,7 +138,8 @@ def _time(work: _Work, config: GemmConfig, way: Exit, splits: int, seeded: bool)
     waves, steps = -(-tiles // work.processors), -(-k // (config.tile_k * splits))
     main = steps * _step(work, config, tiles, waves) + _TILE + _CLUSTER * (config.cluster > 1)
     cells, epilogue = config.tile_m * config.tile_n, work.epilogue
-    main += cells * (_SEED * seeded + any(work.boxes) * way.turned * _STORED_ROW / WARP_ROWS)
+    main += cells * (_SEED * seeded + any(work.rows) * way.turned * _STORED_ROW / WARP_ROWS)
+    main += _COLD_TILE * (work.cold and not config.ping_pong)
     if seeded:
         epilogue = epilogue._replace(terms=epilogue.terms[:-1])
     finish, hidden = finishing(config, epilogue, way, work.promoted, splits)
@@ -140,12 +153,15 @@ def _time(work: _Work, config: GemmConfig, way: Exit, splits: int, seeded: bool)
 
 def _work(problem: Problem, promoted: bool, processors: int, gathers: Gathers) -> _Work:
     across_sectors = any(max(each.strides[1:]) % _SECTOR_BYTES for each in (problem.a, problem.b))
-    read = (windows.images if windows else lines for windows, lines in zip(gathers, problem[:2], strict=True))
-    boxes, size = (
-        tuple(each.box if each else 0 for each in gathers),
-        sum(each.size for each in read) * operand_size(problem.dtype),
+    size = sum(
+        each.images.nbytes if each else lines.size * operand_size(problem.dtype)
+        for each, lines in zip(gathers, problem[:2], strict=True)
     )
-    return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors, boxes, size)
+    rows, cold = (
+        tuple(_row_time(each) if each else 0 for each in gathers),
+        any(gathers) and not any(each.streamed for each in gathers if each),
+    )
+    return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors, rows, size, cold)
 
 
 def choose(

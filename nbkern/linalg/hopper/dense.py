@@ -5,15 +5,15 @@ from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from nbkern.dtypes import FP8
+from nbkern.dtypes import FLOAT32, FP8
 from nbkern.linalg.epilogue import Epilogue
-from nbkern.linalg.hopper import cost, gather, results, seeds
+from nbkern.linalg.hopper import cost, gather, look_ahead, results, seeds
 from nbkern.linalg.hopper.config import GemmConfig, always_promoted
 from nbkern.linalg.hopper.exits import RESULT_MAP, Exit
 from nbkern.linalg.hopper.launch import NUMBERS, given_type, launcher
 from nbkern.linalg.hopper.main_loop import Finisher, warp_specialized
 from nbkern.linalg.hopper.operands import Operand, loader, multiplier
-from nbkern.linalg.problem import A, B, Gemm, Problem, addressable, by_columns, transposed, turned
+from nbkern.linalg.problem import RESIDUAL, A, B, Gemm, Problem, addressable, by_columns, transposed, turned
 from nbkern.linalg.split_k import in_parts
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.layout import Layout
@@ -63,10 +63,10 @@ def on_usable(
 ) -> Gemm:
     """For float32, each matrix of an operand is so many bfloat16 `pieces`, whose products are multiplied by `unit`.
 
-    Of an operand that is gathered, the problem has only the shape and the type.
+    Operands that are still float32 are rounded to TF32. Of a gathered one, the problem has only the shape and the type.
     """
     config = config and replace(config, dtype=problem.dtype)
-    promoted = always_promoted(problem.dtype) or drifts(problem)
+    promoted = problem.a.dtype != FLOAT32 and (always_promoted(problem.dtype) or drifts(problem))
     chosen, splits, turn = cost.choose(problem, config, promoted, gpu.multiprocessors, gathers)
     order = slice(None, None, -1 if turn else 1)
     planner = partial(as_chosen, Choice(chosen, promoted, splits, pieces[order], unit, gathers[order]), gpu)
@@ -79,18 +79,22 @@ def as_chosen(choice: Choice, gpu: Device, problem: Problem) -> Gemm:
     for lines, which, windows in zip((problem.a, transposed(problem.b)), (A, B), gathers, strict=True):
         operand = Operand.of(config, which, lines.dtype, addressable(lines), pieces[which], promoted)
         operands.append(operand := windows.fitted(operand) if windows else operand)
-        maps.append(windows.maps(operand, lines) if windows else operand.maps(lines))
+        maps.append((*(windows.maps(operand, lines) if windows else operand.maps(lines)), lines.dtype == FLOAT32))
         numbers.append(windows.run_time(operand, lines) if windows else operand.run_time(lines))
     seeded = problem.residual if seeds.suits(config, promoted, splits, problem) else None
-    kernel_for = partial(_kernel, choice._replace(splits=1, gathers=()), *operands, bool(seeded))
-    launch = partial(launcher, config, splits, gpu.multiprocessors, kernel_for, numbers, maps)
+    streamed = {which: each.streamed for which, each in enumerate(gathers) if each and each.streamed}
+    streamed |= {RESIDUAL: seeded.nbytes} if seeded and seeded.follows((0, 1, 2)) else {}
+    kernel_for = partial(_kernel, choice._replace(splits=1, gathers=()), *operands, bool(seeded), tuple(streamed))
+    launch = partial(launcher, config, splits, gpu.multiprocessors, kernel_for, numbers, maps, streamed=streamed)
     if seeded:
         return launch(problem._replace(residual=None), seeds.of(config, seeded))
     return in_parts(problem, splits, launch)
 
 
 @lru_cache(maxsize=256)
-def _kernel(choice: Choice, a: Operand, b: Operand, seeded: bool, epilogue: Epilogue, way: Exit) -> Kernel:
+def _kernel(
+    choice: Choice, a: Operand, b: Operand, seeded: bool, streamed: tuple[int, ...], epilogue: Epilogue, way: Exit
+) -> Kernel:
     config, maps_of_a, maps = choice.config, RESULT_MAP + way.by_engine, RESULT_MAP + way.by_engine + 2
     load_a, load_b = (gather.loader if each.gathered else loader for each in (a, b))
     loaders = [load_a(a, A, 0, maps_of_a), load_b(b, B, a.room, 0)]
@@ -99,4 +103,5 @@ def _kernel(choice: Choice, a: Operand, b: Operand, seeded: bool, epilogue: Epil
         loaders, multiply = seeds.loaders(config, loaders, maps), seeds.multiplier(config, multiply, a.tile.dtype)
     given = given_type(*(gather.WALK if each.gathered else NUMBERS for each in (a, b)))
     finisher = choice.finisher(config, epilogue, choice.promoted, way)
-    return warp_specialized(config, loaders, multiply, finisher, given, maps + seeded)
+    ahead = (look_ahead.prefetcher(streamed),) if streamed else ()
+    return warp_specialized(config, loaders, multiply, finisher, given, maps + seeded, *ahead)

@@ -56,7 +56,7 @@ class Split(NamedTuple):
 
     source: Layout
     first: Layout
-    """The first piece of each."""
+    """The first piece of each. It may have more columns, which become zeros."""
     apart: int
     """The bytes from a piece to the next."""
 
@@ -71,7 +71,7 @@ class Split(NamedTuple):
     def launch(self) -> Launch:
         """It takes the source, the room and the flag."""
         source, (batch, rows, columns) = self.source, self.source.shape
-        lines, runs = (batch if self.first.strides[0] else 1) * rows, -(-columns // _RUN)
+        lines, runs = (batch if self.first.strides[0] else 1) * rows, -(-self.first.shape[2] // _RUN)
         packed = in_packs(source, min(_RUN, PACK_BYTES // source.dtype.itemsize))
         bundle = _BUNDLE if by_columns(source) else 1
         to, blocks = (*self.first.strides[:2], self.apart), -(-(lines + bundle - 1) * runs // _THREADS)

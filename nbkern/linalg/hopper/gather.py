@@ -74,6 +74,8 @@ class Gather(NamedTuple):
     batch_lines: int = 0
     batch_channels: int = 0
     """From a matrix of the batch to the next."""
+    streamed: int = 0
+    """The images' bytes, if the lines go through all of them in order."""
 
     @property
     def depth(self) -> int:

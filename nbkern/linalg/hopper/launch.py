@@ -7,6 +7,7 @@ from numba import types
 
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg.epilogue import FRAME, Epilogue, frame_of
+from nbkern.linalg.hopper import look_ahead
 from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.hopper.exits import Exit
 from nbkern.linalg.hopper.order import order_of
@@ -19,7 +20,7 @@ NUMBERS = types.UniTuple(types.int32, 3)
 OPERANDS_AT = 0
 """In `given`, where each operand has numbers for its loader."""
 
-Maps = tuple[tuple[Any, ...], tuple[tuple[int, int], ...]]
+Maps = tuple[Any, ...]
 """What `tensor_maps` takes after an address."""
 
 
@@ -34,7 +35,7 @@ NO_SEEDS = Seeds(0, ((), ()))
 
 
 def given_type(a: Any = NUMBERS, b: Any = NUMBERS) -> Any:
-    return types.Tuple((types.Tuple((a, b)), FRAME))
+    return types.Tuple((types.Tuple((a, b)), FRAME, look_ahead.SHARES))
 
 
 def described(matrices: Layout, pieces: int = 1) -> tuple[Any, ...]:
@@ -55,13 +56,15 @@ def launcher(
     maps: Sequence[Maps],
     part: Problem,
     seeds: Seeds = NO_SEEDS,
+    streamed: dict[int, int] | None = None,
 ) -> Gemm:
-    """For a `part` as `in_parts` makes it."""
+    """For a `part` as `in_parts` makes it. `streamed` has the bytes to look ahead in, by their word."""
     (outer, *sides), way, (for_a, for_b) = part.sides, Exit.of(config, part.c), maps
     order = order_of(config, (outer // splits, *sides), splits, seeds.steps)
     blocks = config.cluster * min(order[0][0], processors // config.cluster)
     kernel = kernel_for(Epilogue.of(part, 2), way)
-    launch = kernel.configure(blocks, config.threads, order, (tuple(numbers), frame_of(part)))
+    shares = look_ahead.shares(streamed or {}, order[0][0], order[0][1], blocks // config.cluster)
+    launch = kernel.configure(blocks, config.threads, order, (tuple(numbers), frame_of(part), shares))
     for_c = described(transposed(part.c) if way.turned else part.c), (way.box,) * way.by_engine
 
     def gemm(*words: int) -> None:

@@ -11,7 +11,6 @@ from nbkern.intrinsics.barriers import (
     BARRIER_BYTES,
     arrive,
     arrive_in_cluster,
-    await_previous,
     create,
     elected,
     publish,
@@ -23,7 +22,7 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.shared import shared_start
 from nbkern.intrinsics.shuffle import shuffle_index
-from nbkern.intrinsics.tensor_copy import await_stores
+from nbkern.intrinsics.tensor_copy import await_stores, map_at, prefetch_map
 from nbkern.intrinsics.unroll import across, folded
 from nbkern.linalg.epilogue import alpha_reader, called_off
 from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
@@ -32,6 +31,9 @@ from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
 
 EARLY = 0
+
+
+_no_look_ahead = device(lambda done, words, given: None)
 
 
 class Multiplier(NamedTuple):
@@ -74,7 +76,13 @@ def follower(stages: int) -> Function:
 
 
 def warp_specialized(
-    config: GemmConfig, loaders: Sequence[Function], multiplier: Multiplier, finisher: Finisher, given: Any, maps: int
+    config: GemmConfig,
+    loaders: Sequence[Function],
+    multiplier: Multiplier,
+    finisher: Finisher,
+    given: Any,
+    maps: int,
+    look_ahead: Function = _no_look_ahead,
 ) -> Kernel:
     """A kernel of `(words, order, given, maps)`, where `given` is whatever the hooks need, of that Numba type.
 
@@ -85,9 +93,12 @@ def warp_specialized(
     teams, fills, producers = consumers // team_warps, len(loaders), min(config.producer_warps, len(loaders))
     empty_at = barriers_at + stages * BARRIER_BYTES
     turn_at = empty_at + stages * BARRIER_BYTES
-    (zeros, add, settle, lags, seeding, seed), (prepare, finish, send, parts, no_results, overwrites) = multiplier, finisher
+    (zeros, add, settle, lags, seeding, seed), (prepare, finish, send, parts, no_results, overwrites) = (
+        multiplier,
+        finisher,
+    )
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
-    early = EARLY
+    early, map_count = EARLY, maps
     hands_over, following = config.hands_over_registers, follower(stages)
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -126,6 +137,8 @@ def warp_specialized(
                 wait(barrier_of(empty_at, place[0]), place[1] ^ 1)
                 stage = u32(shared_start() + place[0] * stage_bytes)
                 load_all(owners, producer, stage, barrier_of(barriers_at, place[0]), step, context)
+                if producer == producers - 1:
+                    look_ahead(u32(u32(index + stride) * order[0][1] + step), words, given)
                 place, step = following(place), u32(step + 1)
             index = u32(index + stride)
         for _ in range(stages * (cluster > 1)):  # the block must outlive the other's arrivals at its barriers
@@ -142,15 +155,20 @@ def warp_specialized(
             arrive(barrier_of(empty_at, stage), condition and lane == 0)
 
     @device
-    def seed_step(state: Any, step: Any, group: Any, more: Any) -> Any:
+    def seed_step(state: Any, step: Any, group: Any) -> Any:
         sums, place = state
-        if more:
-            wait(barrier_of(barriers_at, place[0]), place[1])
+        wait(barrier_of(barriers_at, place[0]), place[1])
         sums = seed(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
-        release(place[0], more)
+        release(place[0], True)
         return sums, following(place)
 
     seed_all, seed_steps = folded(seed_step), tuple(range(seeding or 1))
+
+    @device
+    def send_rest(results: Any, sent: Any, context: Any) -> None:
+        while sent < parts:
+            send(results, sent, context)
+            sent = u32(sent + 1)
 
     @device
     def consume(warp: Any, tiles: Any, words: Any, order: Any, given: Any, maps: Any) -> None:
@@ -170,7 +188,10 @@ def warp_specialized(
                 wait(barrier_of(turn_at, team), turn)
                 turn = u32(turn ^ 1)
             if seeding:
-                (sums, place), step = seed_all((sums, place), seed_steps, group, more), u32(seeding)
+                if not more:
+                    send_rest(results, sent, last)
+                    break
+                (sums, place), step = seed_all((sums, place), seed_steps, group), u32(seeding)
             while more and step < steps:
                 wait(barrier_of(barriers_at, place[0]), place[1])
                 sums = add(sums, u32(shared_start() + place[0] * stage_bytes), group, step)
@@ -179,9 +200,7 @@ def warp_specialized(
                     send(results, sent, last)
                     sent = u32(sent + 1)
                 before, place, step = place[0], following(place), u32(step + 1)
-            while sent < parts:
-                send(results, sent, last)
-                sent = u32(sent + 1)
+            send_rest(results, sent, last)
             if not more:
                 break
             if ping_pong:
@@ -206,13 +225,13 @@ def warp_specialized(
             for team in range(teams):
                 create(barrier_of(turn_at, team), team_warps)
             publish()
+        if early > 1 and cuda.threadIdx.x < map_count:
+            prefetch_map(map_at(maps, cuda.threadIdx.x))
         if cluster > 1:
             sync_cluster()
         else:
             cuda.syncthreads()
-        if early == 1:
-            await_previous()
-        if early == 2:
+        if early:
             take_turn()
         tiles = u32(0 if called_off(words) else order[0][0])
         if warp >= consumers:

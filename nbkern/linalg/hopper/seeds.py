@@ -30,10 +30,16 @@ _swizzled, _read, _copy = device(swizzled), shared_load(unsigned(4), 1), load_bo
 
 def suits(config: GemmConfig, promoted: bool, splits: int, problem: Problem) -> bool:
     residual = problem.residual
-    if not (residual and problem.unscaled) or promoted or splits > 1 or config.tile_n % _COLUMNS or config.tile_k < _COLUMNS:
+    if (
+        not (residual and problem.unscaled)
+        or promoted
+        or splits > 1
+        or config.tile_n % _COLUMNS
+        or config.tile_k < _COLUMNS
+    ):
         return False
     return (
-        residual.dtype == problem.dtype
+        residual.dtype == problem.dtype != FLOAT32
         and addressable(residual)
         and bool(residual.strides[0] or residual.shape[0] == 1)
     )

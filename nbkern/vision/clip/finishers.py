@@ -61,7 +61,7 @@ class _Share:
 
         @device
         def locate(context: Any) -> Any:
-            """The first row and column, how many of each are left, and the first row's own column from the first."""
+            """The first row and column, how many of each are left, and that row's own column from there."""
             (g, t), (m, n, _) = g_and_t(), context[3][FRAME_AT][SIDES]
             row, column = i32(warp_row(context) + g), i32(context[0][COLUMN] + 2 * t)
             return row, column, i32(m - row), i32(n - column), i32(row - column if context[2][OWN] else _FAR)

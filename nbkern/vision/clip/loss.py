@@ -41,13 +41,13 @@ def _miss(others: Any, own: Any) -> Any:
 _JOINED = builtin("clip_loss", _joined)
 _LOSSES = builtin("clip_loss", lambda others, own, share: share * _joined(_gap(others, own), 0))
 _OWN_SLOPES = builtin("clip_loss", lambda row, column, own: -RAISED * (_miss(row, own) + _miss(column, own)))
-_PRODUCT = Formula(lambda total, share, scale, grad_scale: total * (share * scale * grad_scale))
+_product: Any = lambda total, share, scale, grad_scale: total * (share * scale * grad_scale)  # noqa: E731
 
 
 @cache
 def _scaling(result: np.dtype) -> Map:
     def specialize(kinds: tuple[Kind, ...]) -> Any:
-        return formula_body(_PRODUCT, kinds, [kinds[0]] * len(kinds), [result])
+        return formula_body(Formula(_product), kinds, [kinds[0]] * len(kinds), [result])
 
     return Map("clip_loss", ("total", "share", "logit_scale", "grad_scale"), specialize)
 

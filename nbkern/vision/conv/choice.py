@@ -11,6 +11,7 @@ from nbkern.linalg.second_pass import then_map
 from nbkern.runtime.devices import Device
 from nbkern.vision.conv import columns, direct, few_channels, implicit
 from nbkern.vision.conv.convolution import Convolution
+from nbkern.vision.conv.gathers import by_rows
 
 MOST_WORKSPACE = 256 << 20
 MOST_RESULTS = 1 << 29
@@ -21,7 +22,7 @@ FEW_CHANNELS = 4
 """Too few to fill the copy engine's boxes."""
 LONGEST_DIRECT_SUM = 1 << 15
 """A longer one would lose accuracy."""
-LEAST_SPLIT_WORK = 1 << 27
+LEAST_SPLIT_WORK = 1 << 26
 """Multiplications in float32 that repay the launches which the pieces take."""
 
 
@@ -36,12 +37,12 @@ def _route(operation: str, conv: Convolution, gpu: Device) -> tuple[Callable[[],
     small = channels == 1 or channels * filters // conv.groups <= SMALL_GROUP
     if short and small and (conv.groups > 1 or filters < 8):
         return partial(direct.plan, conv), 0
-    if hopper and few_channels.takes(conv) and not implicit.by_rows(conv):
-        return partial(few_channels.plan, conv, gpu.multiprocessors), 0
+    if hopper and few_channels.takes(conv) and not by_rows(conv):
+        return partial(few_channels.plan, conv, gpu.multiprocessors), few_channels.room(conv)
     if short and channels <= FEW_CHANNELS and dtype == FLOAT32 and conv.across.stride < conv.weight.shape[3]:
         return partial(direct.plan, conv), 0
-    pays = dtype != FLOAT32 or (short and conv.result.size * depth >= LEAST_SPLIT_WORK)
-    if hopper and pays and (channels > FEW_CHANNELS or implicit.by_rows(conv)) and implicit.takes(conv):
+    pays = dtype != FLOAT32 or conv.tf32 or (short and conv.result.size * depth >= LEAST_SPLIT_WORK)
+    if hopper and pays and (channels > FEW_CHANNELS or by_rows(conv)) and implicit.takes(conv):
         return partial(implicit.plan, conv, gpu), implicit.room(conv)
     return partial(columns.plan, operation, conv, gpu), columns.room(conv)
 

@@ -3,22 +3,21 @@
 import math
 from functools import partial
 
+from nbkern.dtypes import HALVES
 from nbkern.linalg.choice import choose
-from nbkern.linalg.problem import B, Gemm, Problem, by_columns, transposed, turned
+from nbkern.linalg.problem import B, Gemm, Planner, by_columns, transposed, turned
 from nbkern.linalg.stacks import as_batch
-from nbkern.linalg.stand_ins import through
+from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.device_pool import Allocation
-from nbkern.memory.layout import Layout, Shape, dense_layout, dense_strides, is_channels_last, layout
+from nbkern.memory.layout import Layout, Shape, dense_layout, is_channels_last, layout
 from nbkern.runtime.devices import Device
-from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution, permuted, reshaped
-from nbkern.vision.conv.unfold import Digit, pitch_of, unfolding
-
-_PLANAR = 0, 1, 2, 3
+from nbkern.vision.conv.convolution import CHANNELS_LAST, PLANAR, Convolution, permuted, reshaped
+from nbkern.vision.conv.unfold import Digit, unfolding
 
 
 def _order(conv: Convolution) -> Shape:
     """Of the weight's axes along K. It is x's."""
-    return CHANNELS_LAST if is_channels_last(conv.x) else _PLANAR
+    return CHANNELS_LAST if is_channels_last(conv.x) else PLANAR
 
 
 def _per_image(conv: Convolution) -> bool:
@@ -64,42 +63,33 @@ def _weights(conv: Convolution) -> Layout | None:
 
 
 def plan(operation: str, conv: Convolution, gpu: Device) -> Gemm:
-    per_image = _per_image(conv)
-    stand_ins = {
-        place: dense_layout(each.shape, each.dtype, _PLANAR if per_image else CHANNELS_LAST)
-        for place, each in conv.outputs.items()
-        if not conv.matrices(each, per_image)
-    }
-    if not _weights(conv):
-        stand_ins[B] = dense_layout(conv.weight.shape, conv.weight.dtype, _order(conv))
-    return through(conv, stand_ins, partial(_on_matrices, operation, gpu, per_image))
+    copied = {} if _weights(conv) else {B: dense_layout(conv.weight.shape, conv.weight.dtype, _order(conv))}
+    # Convolutions' products are thin, and ours was measured faster on those.
+    backend = "nbkern" if gpu.has_wgmma and conv.result.dtype in HALVES else "auto"
+    planner = partial(as_batch, planner=partial(choose, operation, backend, None, gpu))
+    return through(conv, conv.unlike_matrices(_per_image(conv)) | copied, partial(_on_matrices, planner, gpu))
 
 
-def _on_matrices(operation: str, gpu: Device, per_image: bool, conv: Convolution) -> Gemm:
-    shape, weights, planner = _shape(conv), _weights(conv), partial(choose, operation, "auto", None, gpu)
-    assert weights and per_image == _per_image(conv)
-    b = transposed(layout((shape[0], *weights.shape[1:]), weights.strides, weights.dtype, weights.phase))
+def _multiply(planner: Planner, conv: Convolution, a: Layout) -> Gemm:
+    weights = _weights(conv)
+    assert weights
+    b = layout((a.shape[0], *weights.shape[1:]), weights.strides, weights.dtype, weights.phase)
+    problem = conv.product(a, transposed(b), conv.as_matrices(_per_image(conv)))
+    return turned(problem, planner) if by_columns(problem.c) else planner(problem)
 
-    def multiply(a: Layout) -> Gemm:
-        problem: Problem = conv.product(
-            a, b, {place: conv.matrices(each, per_image) for place, each in conv.outputs.items()}
-        )
-        return (
-            turned(problem, partial(as_batch, planner=planner)) if by_columns(problem.c) else as_batch(problem, planner)
-        )
 
+def _on_matrices(planner: Planner, gpu: Device, conv: Convolution) -> Gemm:
     if a := in_place(conv):
-        return multiply(a)
-    (image, group, pixels, depth), dtype = _digits(conv), conv.x.dtype
+        return _multiply(planner, conv, a)
+    (image, group, pixels, depth), per_image, dtype = _digits(conv), _per_image(conv), conv.x.dtype
     rows, columns = ([image, group, *depth], pixels) if per_image else ([group, image, *pixels], depth)
-    stored = (*shape[:2], shape[3], shape[2]) if per_image else shape
-    strides = dense_strides((*stored[:3], pitch_of(stored[3], dtype.itemsize) // dtype.itemsize), dtype)
-    unfolded = layout(stored, strides, dtype, 0)
-    unfold = unfolding(conv.x, (-conv.down.before, -conv.across.before), rows, columns, gpu.multiprocessors)
-    gemm = multiply(transposed(unfolded) if per_image else unfolded)
+    unfolded = stand_in(dense_layout(_shape(conv), dtype), dtype, per_image, aligned=True)
+    corner, size = (-conv.down.before, -conv.across.before), unfolded.shape[0] * unfolded.strides[0]
+    unfold = unfolding(conv.x, corner, rows, columns, max(unfolded.strides[2:]), gpu.multiprocessors)
+    gemm = _multiply(planner, conv, unfolded)
 
     def launch(x: int, *words: int) -> None:
-        workspace = Allocation(shape[0] * strides[0])
+        workspace = Allocation(size)
         unfold(x, workspace.address)
         gemm(workspace.address, *words)
 

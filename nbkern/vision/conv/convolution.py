@@ -3,17 +3,14 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from nbkern.dtypes import FLOAT32
-from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.records import Int32, record_type
 from nbkern.linalg.cuts import sliced
 from nbkern.linalg.problem import BIAS, RESIDUAL, WORDS, A, B, C, Problem
-from nbkern.memory.layout import Layout, Shape, dense_strides, layout
+from nbkern.memory.layout import Layout, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
 
-CHANNELS_LAST = 0, 2, 3, 1
+PLANAR, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
 _FIELDS = {A: "x", B: "weight", C: "result", BIAS: "bias", RESIDUAL: "residual"}
 
 
@@ -23,21 +20,11 @@ def permuted(array: Layout, axes: Sequence[int]) -> Layout:
 
 
 def reshaped(array: Layout, *shape: int) -> Layout | None:
-    """If its strides allow. An axis of length 1 gets the stride 0."""
+    """If its strides allow. A first axis of length 1 gets the stride 0, as a batch that is broadcast has."""
     strides = reshaped_strides(array, shape)
-    return (
-        strides
-        and layout(
-            shape, tuple(step * (n > 1) for n, step in zip(shape, strides, strict=True)), array.dtype, array.phase
-        )
-    ) or None
-
-
-def in_packed_pixels(shape: Shape, dtype: np.dtype) -> Layout:
-    """New channels-last images, each of whose pixels starts a pack."""
-    images, channels, *sides = shape
-    room = images, channels + -channels % (PACK_BYTES // dtype.itemsize), *sides
-    return layout(shape, dense_strides(room, dtype, CHANNELS_LAST), dtype, 0)
+    if strides is None:
+        return None
+    return layout(shape, (strides[0] * (shape[0] > 1), *strides[1:]), array.dtype, array.phase)
 
 
 class Slide(NamedTuple):
@@ -108,7 +95,7 @@ class Convolution(NamedTuple):
         return any(self.reach(axis)[0] or self.reach(axis)[1] > self.x.shape[axis] for axis in (2, 3))
 
     def cut(self, axis: int, start: int, stop: int) -> tuple["Convolution", list[int]]:
-        """Some of the result's images, rows or columns, with the pixels that they need; and what it adds to each word."""
+        """Some of the result's images, rows or columns, with the pixels that they need; and each word's offset."""
         parts, (low, high), part = (
             {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()},
             (start, stop),
@@ -130,7 +117,17 @@ class Convolution(NamedTuple):
         assert grouped
         batch, pixels = (images, rows * columns) if per_image else (1, images * rows * columns)
         order = (0, 1, 3, 4, 2) if per_image else (1, 0, 3, 4, 2)
-        return reshaped(permuted(grouped, order), batch, self.groups, pixels, channels // self.groups)
+        found = reshaped(permuted(grouped, order), batch, self.groups, pixels, channels // self.groups)
+        return found and layout(found.shape, broadcast_strides(found, found.shape), found.dtype, found.phase)
+
+    def unlike_matrices(self, per_image: bool) -> dict[int, Layout]:
+        """Stand-ins for the outputs that are not `matrices`."""
+        order = PLANAR if per_image else CHANNELS_LAST
+        apart = {place: each for place, each in self.outputs.items() if not self.matrices(each, per_image)}
+        return {place: dense_layout(each.shape, each.dtype, order) for place, each in apart.items()}
+
+    def as_matrices(self, per_image: bool) -> dict[int, Any]:
+        return {place: self.matrices(each, per_image) for place, each in self.outputs.items()}
 
     def product(self, a: Layout, b: Layout, outputs: dict[int, Any]) -> Problem:
         arrays = a, b, outputs[C], None, outputs.get(BIAS), outputs.get(RESIDUAL)

@@ -5,7 +5,7 @@ threads pick the windows out of the patch into the registers that the tensor cor
 """
 
 import math
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,22 +23,25 @@ from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.tensor_copy import show_to_engine, swizzled
 from nbkern.intrinsics.unroll import flatten, picked, repeat
 from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, WARPGROUP, Tile, commit
-from nbkern.linalg.problem import WORDS, A, B, Gemm
+from nbkern.linalg.problem import WORDS, A, B, C, Gemm
+from nbkern.linalg.stand_ins import through
 from nbkern.linalg.strips import strips
-from nbkern.memory.layout import Layout, is_channels_last
+from nbkern.memory.layout import Layout, dense_layout, is_channels_last
 from nbkern.runtime.kernel import Kernel
 from nbkern.vision import pixels
 from nbkern.vision.addresses import Strides, far, only_if, split
-from nbkern.vision.conv.convolution import AXIS, Convolution
+from nbkern.vision.conv.convolution import AXIS, CHANNELS_LAST, Convolution
 from nbkern.vision.conv.sheets import SHEETS, Ending, finisher, sheets
 
 MOST_CHANNELS, MOST_UNITS = 28, 64
 """Of a pixel, and of a window."""
+MOST_FILTERS = 128
 PATCH_UNITS = 3072
 RESIDENT, REGISTERS = 4, 128
 """Blocks on a multiprocessor, which load while the others multiply."""
 AT_ONCE = 8
 _UNIT, _UNIT_BYTES, _STEP_UNITS = 4, 8, 4
+_SECTOR, _CACHED_BYTES = 32, 4 << 20
 _LOADED_IN_A_PASS = 500
 """The units that take as long to load as 64 results do to make."""
 
@@ -84,13 +87,16 @@ def _span(conv: Convolution, axis: int, outputs: int) -> int:
 def takes(conv: Convolution) -> bool:
     narrow = conv.x.dtype == conv.weight.dtype and conv.x.dtype in HALVES
     short = conv.x.shape[1] <= MOST_CHANNELS and _units(conv) * math.prod(conv.weight.shape[2:]) <= MOST_UNITS
-    return narrow and short and conv.groups == 1 and _units(conv) * _span(conv, 2, 4) * _span(conv, 3, 8) <= PATCH_UNITS
+    return (
+        narrow and short and conv.groups == 1 and _units(conv) * _span(conv, 2, 4) * _span(conv, 3, 16) <= PATCH_UNITS
+    )
 
 
 def _tile(conv: Convolution, blocks: int) -> tuple[int, int]:
     """The rows and columns with which so many blocks should finish soonest."""
     (images, _, height, width), options = conv.result.shape, []
-    for columns in {2 * -(-width // (2 * -(-width // most))) for most in (8, 16, 24, 32, 48, 64, 128, 256, 1024)}:
+    unit = 2 if is_channels_last(conv.result) else 16
+    for columns in {unit * -(-width // (unit * -(-width // most))) for most in (8, 16, 24, 32, 48, 64, 128, 256, 1024)}:
         for rows in range(1, min(height, 1024 // columns) + 1):
             patch = _units(conv) * _span(conv, 2, rows) * _span(conv, 3, columns)
             if patch > PATCH_UNITS:
@@ -101,10 +107,29 @@ def _tile(conv: Convolution, blocks: int) -> tuple[int, int]:
     return rows, -columns
 
 
+def _stand_ins(conv: Convolution) -> dict[int, Layout]:
+    """A warp would write parts of sectors to planes whose rows do not start at one, which takes longer than a copy."""
+    result = conv.result
+    whole = result.strides[3] == result.dtype.itemsize and math.gcd(result.phase, *result.strides[:3]) % _SECTOR == 0
+    direct = whole or is_channels_last(result) or result.nbytes <= _CACHED_BYTES
+    return {} if direct else {C: dense_layout(result.shape, result.dtype, CHANNELS_LAST)}
+
+
+def room(conv: Convolution) -> int:
+    return sum(each.nbytes for each in _stand_ins(conv).values())
+
+
 def plan(conv: Convolution, processors: int) -> Gemm:
+    return through(conv, _stand_ins(conv), partial(_launch, processors))
+
+
+def _launch(processors: int, conv: Convolution) -> Gemm:
     x, weight, (images, filters, height, width) = conv.x, conv.weight, conv.result.shape
-    kept, units = 32 if (filters - 1) % 64 < 32 else 64, _units(conv)
-    parts, window = -(-filters // kept), units * math.prod(weight.shape[2:])
+    units = _units(conv)
+    window = units * math.prod(weight.shape[2:])
+    steps = -(-window // _STEP_UNITS)
+    parts = -(-filters // (MOST_FILTERS if steps <= MOST_UNITS // 8 - 2 else MOST_FILTERS // 2))
+    kept = -(-filters // (32 * parts)) * 32
     blocks = max(RESIDENT * processors // parts, 1)
     rows, columns = _tile(conv, blocks)
     down, across, patch_columns = -(-height // rows), -(-width // columns), _span(conv, 3, columns)
@@ -114,7 +139,7 @@ def plan(conv: Convolution, processors: int) -> Gemm:
         divisor(units), divisor(weight.shape[3]), window, x.shape[1], filters,
     )  # fmt: skip
     ending, outputs = sheets(conv, (0, 2, 3, 1), 8) if is_channels_last(conv.result) else sheets(conv, (0, 2, 1, 3), 2)
-    kernel = _kernel(Variant(ending, _in_units(x), kept, -(-window // _STEP_UNITS)))
+    kernel = _kernel(Variant(ending, _in_units(x), kept, steps))
     fixed = Strides(*x.strides), Strides(*weight.strides), outputs, conv.axis(2), conv.axis(3), grid
     return kernel.configure(parts * min(blocks, tiles), WARPGROUP, *fixed)
 
@@ -158,7 +183,7 @@ def _filter_loader(tile: Tile) -> Function:
     def load(address: Any, first: Any, strides: Any, grid: Any) -> None:
         line = i32(cuda.threadIdx.x >> 2)
         while line < lines:
-            which = i32(first + (line & 32) + (line & 6) * 4 + (line >> 2 & 6) + (line & 1))
+            which = i32(first + (line & -32) + (line & 6) * 4 + (line >> 2 & 6) + (line & 1))
             bits = fetch_all(steps, address + far(which, strides.image), which < grid.filters, strides, grid)
             keep_all(
                 steps,

@@ -3,76 +3,37 @@
 import math
 from functools import partial
 
-import numpy as np
-
-from nbkern.dtypes import BFLOAT16, FLOAT32, HALVES
-from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.dtypes import BFLOAT16, FLOAT32
 from nbkern.linalg.hopper import dense
-from nbkern.linalg.hopper.config import LONGEST_SIDE
 from nbkern.linalg.hopper.float32 import Split, after_splitting
-from nbkern.linalg.hopper.gather import Gather, course
+from nbkern.linalg.hopper.gather import Gather
 from nbkern.linalg.problem import A, B, C, Gemm, addressable, transposed
 from nbkern.linalg.stand_ins import through
-from nbkern.memory.layout import Layout, Shape, dense_layout, is_channels_last, layout
+from nbkern.memory.layout import Layout, Shape, dense_layout, layout
 from nbkern.runtime.devices import Device
 from nbkern.vision.conv import direct
-from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution, in_packed_pixels, permuted, reshaped
+from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution, permuted, reshaped
+from nbkern.vision.conv.gathers import by_rows, by_taps, in_boxes, of_filters, readable
 
-BOX_COSTS = {64: 1.0, 32: 0.6, 16: 0.4}
-"""By its channels."""
 LEAST_PIXELS = 512
 """Of an image that has tiles to itself. The results of smaller ones are stored channels-last first."""
+_FALLBACK_BLOCKS = 4
+"""For each multiprocessor."""
 
 
-def _box(run: int, whole: bool) -> int:
-    """The cheapest for a tap. With `whole`, it has to be whole boxes, or else this is 0."""
-    fitting = [box for box in BOX_COSTS if not (whole and run % box)]
-    return min(fitting, key=lambda box: -(-run // box) * BOX_COSTS[box], default=0)
+def _in_pieces(conv: Convolution) -> bool:
+    return conv.result.dtype == FLOAT32 and not conv.tf32
 
 
-def _readable(images: Layout, dtype: np.dtype) -> bool:
-    """Of `(N, H, W, C)`."""
-    steps = [step for length, step in zip(images.shape[:3], images.strides, strict=False) if length > 1]
-    packed = images.dtype == dtype and (images.shape[3] == 1 or images.strides[3] == dtype.itemsize)
-    return packed and min(steps, default=1) > 0 and math.gcd(images.phase, *steps) % PACK_BYTES == 0
+def _windows(conv: Convolution) -> tuple[Gather, Shape]:
+    """And the weight's axis order."""
+    itemsize = BFLOAT16.itemsize if _in_pieces(conv) else conv.result.dtype.itemsize
+    return by_rows(conv) or (by_taps(conv, itemsize), CHANNELS_LAST)
 
 
-def _by_taps(conv: Convolution) -> Gather | None:
-    """For any x, though only one that is `_readable` can be loaded."""
-    run = conv.weight.shape[1]
-    down, across = (
-        course(conv.result.shape[axis], slide.stride, -slide.before, conv.weight.shape[axis], slide.dilation)
-        for axis, slide in ((2, conv.down), (3, conv.across))
-    )
-    windows = Gather(
-        permuted(conv.x, CHANNELS_LAST), down, across, run, _box(run, conv.groups > 1), 0, run * (conv.groups > 1)
-    )
-    return windows if windows.box and windows.fits else None
-
-
-def by_rows(conv: Convolution) -> tuple[Gather, Shape] | None:
-    """Windows whose rows are whole boxes where they lie, as patches' are, and the order of the weight's axes.
-
-    To the engine each window is one pixel, and all the bytes that it spans are its channels.
-    """
-    x, (_, channels, rows, columns), size = conv.x, conv.weight.shape, conv.x.dtype.itemsize
-    (image, channel, row, column), last = x.strides, is_channels_last(x)
-    run, planes = (channels * columns, 1) if last else (columns, channels)
-    in_runs = column == size * (channels if last else 1) and (not last or channel == size)
-    if conv.padded or conv.groups > 1 or conv.across.dilation > 1 or not in_runs or x.dtype not in HALVES:
-        return None
-    steps = channel * (planes > 1), row * conv.down.dilation * (rows > 1)
-    span = ((planes - 1) * steps[0] + (rows - 1) * steps[1]) // size + run
-    strides = image, row * conv.down.stride, column * conv.across.stride, size
-    images = layout((x.shape[0], *conv.result.shape[2:], span), strides, x.dtype, x.phase)
-    if min(steps) < 0 or math.gcd(*steps) % PACK_BYTES or span >= LONGEST_SIDE or not _box(run, True):
-        return None
-    courses = (
-        course(n, 1, 0, taps, 0, step // size)
-        for n, taps, step in zip(images.shape[1:3], (planes, rows), steps, strict=True)
-    )
-    windows = Gather(images, *courses, run, _box(run, True))  # type: ignore[call-arg]
-    return (windows, CHANNELS_LAST if last else (0, 1, 2, 3)) if _readable(images, conv.result.dtype) else None
+def takes(conv: Convolution) -> bool:
+    windows, _ = _windows(conv)
+    return bool(windows.box) and windows.fits and (bool(by_rows(conv)) or of_filters(conv, windows.box).fits)
 
 
 def _flat(conv: Convolution, order: Shape) -> Layout | None:
@@ -82,31 +43,10 @@ def _flat(conv: Convolution, order: Shape) -> Layout | None:
     return lines if lines and addressable(lines) else None
 
 
-def _gathered_weights(conv: Convolution, box: int) -> Gather:
-    """Each filter is an image with one window, so that a tap's last box ends in zeros, as x's does."""
-    filters, run, rows, columns = conv.weight.shape
-    courses = course(1, 1, 0, rows, 1), course(1, 1, 0, columns, 1)
-    return Gather(permuted(conv.weight, CHANNELS_LAST), *courses, run, box, filters // conv.groups * (conv.groups > 1))
-
-
-def takes(conv: Convolution) -> bool:
-    windows = _by_taps(conv)
-    return bool(by_rows(conv) or (windows and _gathered_weights(conv, windows.box).fits))
-
-
 def _per_image(conv: Convolution) -> bool:
     """Whether results go straight to planes, or to images that are apart."""
     alone = conv.groups == 1 and math.prod(conv.result.shape[2:]) >= LEAST_PIXELS
     return alone and not conv.matrices(conv.result, False) and bool(conv.matrices(conv.result, True))
-
-
-def _output_stand_ins(conv: Convolution) -> dict[int, Layout]:
-    per_image = _per_image(conv)
-    return {
-        place: dense_layout(each.shape, each.dtype, None if per_image else CHANNELS_LAST)
-        for place, each in conv.outputs.items()
-        if not conv.matrices(each, per_image)
-    }
 
 
 def _as_lines(images: Layout) -> Layout | None:
@@ -117,60 +57,53 @@ def _as_lines(images: Layout) -> Layout | None:
 
 
 def _stand_ins(conv: Convolution) -> dict[int, Layout]:
-    dtype, stand_ins, patches = conv.result.dtype, _output_stand_ins(conv), by_rows(conv)
-    if patches:
-        if conv.weight.dtype != dtype or not _flat(conv, patches[1]):
-            stand_ins[B] = dense_layout(conv.weight.shape, dtype, patches[1])
-        return stand_ins
+    dtype, stand_ins = conv.result.dtype, conv.unlike_matrices(_per_image(conv))
+    if patches := by_rows(conv):
+        usable = conv.weight.dtype == dtype and _flat(conv, patches[1])
+        return stand_ins if usable else stand_ins | {B: dense_layout(conv.weight.shape, dtype, patches[1])}
     for place, each in (A, conv.x), (B, conv.weight):
-        if not (_as_lines(each) if dtype == FLOAT32 else _readable(permuted(each, CHANNELS_LAST), dtype)):
-            stand_ins[place] = in_packed_pixels(each.shape, each.dtype if dtype == FLOAT32 else dtype)
+        if _in_pieces(conv):
+            stand_ins |= {} if _as_lines(each) else {place: dense_layout(each.shape, each.dtype, CHANNELS_LAST)}
+        elif each.dtype != dtype or not readable(permuted(each, CHANNELS_LAST)):
+            stand_ins[place] = in_boxes(each.shape, dtype)
     return stand_ins
 
 
 def room(conv: Convolution) -> int:
-    copies = sum(each.high for place, each in _stand_ins(conv).items() if place != B)
-    return copies + (_split(conv.x).room if conv.result.dtype == FLOAT32 and _as_lines(conv.x) else 0)
+    stand_ins = _stand_ins(conv)
+    copies = sum(each.high for place, each in stand_ins.items() if place != B)
+    return copies + (_split(stand_ins.get(A, conv.x))[0].room if _in_pieces(conv) else 0)
 
 
-def _split(images: Layout) -> Split:
-    source, first = _as_lines(images), in_packed_pixels(images.shape, BFLOAT16)
-    lines = source and reshaped(permuted(first, CHANNELS_LAST), *source.shape)
+def _split(images: Layout) -> tuple[Split, Layout]:
+    """And its first piece."""
+    source, first = _as_lines(images), in_boxes(images.shape, BFLOAT16, True)
+    lines = source and reshaped(permuted(first, CHANNELS_LAST), *source.shape[:2], first.shape[1])
     assert source and lines
-    return Split(source, lines, first.shape[0] * first.strides[0])
+    return Split(source, lines, first.nbytes), first
 
 
 def plan(conv: Convolution, gpu: Device) -> Gemm:
     """For one that it `takes`."""
-    return through(conv, _stand_ins(conv), partial(_on_usable, gpu))
+    return through(conv, _stand_ins(conv), partial(_splitting if _in_pieces(conv) else _multiply, gpu))
 
 
-def _on_usable(gpu: Device, conv: Convolution) -> Gemm:
-    if conv.result.dtype != FLOAT32:
-        return _multiply(gpu, conv)
-    pieces = conv.replacing({place: in_packed_pixels(conv.arrays[place].shape, BFLOAT16) for place in (A, B)})
-    exact = direct.plan(conv, 8 * gpu.multiprocessors)
-    return after_splitting([_split(conv.x), _split(conv.weight)], partial(_multiply, gpu, pieces), exact)
+def _splitting(gpu: Device, conv: Convolution) -> Gemm:
+    splits, firsts = zip(*map(_split, conv[:2]), strict=True)
+    if conv.groups > 1:  # a group's channels are whole boxes, though perhaps narrow ones
+        firsts = tuple(layout(old.shape, new.strides, new.dtype, 0) for old, new in zip(conv[:2], firsts, strict=True))
+    exact = direct.plan(conv, _FALLBACK_BLOCKS * gpu.multiprocessors)
+    return after_splitting(splits, partial(_multiply, gpu, conv.replacing(dict(enumerate(firsts)))), exact)
 
 
 def _multiply(gpu: Device, conv: Convolution, pieces: tuple[int, ...] = (1, 1), unit: float = 1) -> Gemm:
-    windows, order = (conv.result.dtype != FLOAT32 and by_rows(conv)) or (_by_taps(conv), CHANNELS_LAST)
-    assert windows
-    per_image, outputs = _per_image(conv), {}
-    for place, each in conv.outputs.items():
-        matrices = conv.matrices(each, per_image)
-        assert matrices
-        outputs[place] = permuted(matrices, (0 if per_image else 1, 2, 3))
-    (batch, pixels, filters), dtype, flat = outputs[C].shape, conv.x.dtype, _flat(conv, order)
-    a, weights = (dense_layout((batch, lines, windows.depth), dtype) for lines in (pixels, filters))
-    gathers: tuple[Gather | None, ...] = (
-        windows._replace(batch_lines=pixels * per_image),
-        _gathered_weights(conv, windows.box),
-    )
+    (windows, order), per_image = _windows(conv), _per_image(conv)
+    outputs = {place: permuted(each, (int(not per_image), 2, 3)) for place, each in conv.as_matrices(per_image).items()}
+    (batch, pixels, filters), flat = outputs[C].shape, _flat(conv, order)
+    a, weights = (dense_layout((batch, lines, windows.depth), conv.x.dtype) for lines in (pixels, filters))
+    reread = (conv.down.stride, conv.across.stride, conv.groups, pieces[A]) == (1, 1, 1, 1) and conv.x.dense
+    windows = windows._replace(batch_lines=pixels * per_image, streamed=conv.x.nbytes * reread)
+    gathered: Gather | None = of_filters(conv, windows.box)
     if flat and flat.shape[2] == windows.depth and (conv.groups == 1 or pieces[B] == 1):
-        weights, gathers = (
-            layout(weights.shape, (flat.strides[0], flat.strides[1] or weights.strides[1], flat.strides[2]), dtype, 0),
-            (gathers[A], None),
-        )
-    problem = conv.product(a, transposed(weights), outputs)._replace(tf32=False)
-    return dense.on_usable(None, gpu, problem, pieces, unit, gathers)
+        weights, gathered = layout(weights.shape, flat.strides, flat.dtype, 0), None
+    return dense.on_usable(None, gpu, conv.product(a, transposed(weights), outputs), pieces, unit, (windows, gathered))

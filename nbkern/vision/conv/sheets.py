@@ -1,4 +1,4 @@
-"""The epilogue of kernels whose threads store their own results. To it, two axes of the result are a matrix: a sheet."""
+"""The epilogue of kernels whose threads store their own results. Two axes of the result are its matrix: a sheet."""
 
 import math
 from typing import Any, NamedTuple

@@ -55,10 +55,6 @@ class _Grid(NamedTuple):
     width: Int32
 
 
-def pitch_of(columns: int, itemsize: int) -> int:
-    return columns * itemsize + -columns * itemsize % PACK_BYTES
-
-
 def _merged(digits: Sequence[Digit]) -> list[Digit]:
     """The last first, and as few as possible."""
     merged = [Digit(1, 0)]
@@ -78,12 +74,13 @@ def unfolding(
     corner: tuple[int, int],
     rows: Sequence[Digit],
     columns: Sequence[Digit],
+    pitch: int,
     processors: int,
 ) -> Launch:
-    """The first element is the pixel at `corner`. Rows are `pitch_of` apart, and end in zeros."""
+    """The first element is the pixel at `corner`. Rows are `pitch` bytes apart, and end in zeros."""
     size, start = images.dtype.itemsize, corner[0] * images.strides[2] + corner[1] * images.strides[3]
     count = math.prod(each.length for each in rows)
-    packs = pitch_of(math.prod(each.length for each in columns), size) // PACK_BYTES
+    packs = pitch // PACK_BYTES
     down, along = _merged(rows), _merged(columns)
     steps = images.phase + start, along[0].length * size, *(each.step for each in (*down, *along[1:]))
     together = widest(PACK_BYTES // size, size, *steps) if along[0][1:] == (size, 0, 0) else 1
