@@ -76,7 +76,7 @@ class _Share:
 
 
 def _dealer(count: int, distances: tuple[int, ...]) -> Function:
-    """`(totals, tops)`: lanes add up their totals, and at each distance keep half. The second half goes with the bit."""
+    """`(totals, tops)`: lanes add up their totals, and at each distance keep half: the second if the bit is set."""
     if not distances:
         return device(lambda totals, tops: (totals, tops))
     distance, halve, further = distances[0], recut(count // 2), _dealer(count // 2, distances[1:])
