@@ -10,7 +10,13 @@ import nbkern as nk
 
 @pytest.mark.parametrize(
     "page",
-    ["README.md", *(f"docs/{name}.md" for name in ("convolution", "kernels", "products", "streams", "ternary", "training", "vision"))],
+    [
+        "README.md",
+        *(
+            f"docs/{name}.md"
+            for name in ("convolution", "kernels", "products", "streams", "ternary", "training", "vision")
+        ),
+    ],
 )
 def test_examples_run(page):
     examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -1,6 +1,6 @@
 """Operations whose launch follows from the layouts of their arrays and a few options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -39,6 +39,15 @@ def _as_keys(options: Sequence[Any]) -> list[Any] | None:
 
 
 class Operation:
+    """`analyze(name, *layouts, *options)` checks a call. An absent array's layout is None."""
+
+    def __init__(self, name: str, analyze: Callable[..., Any]) -> None:
+        self.name = name
+        self._analyses = analyze, lru_cache(maxsize=1024, typed=True)(analyze)
+
+    def analysis(self, given: Sequence[Any], hashable: bool = True) -> Any:
+        return self._analyses[hashable](self.name, *given)
+
     def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         """For these layouts and options: the launch if one will do, the result's layout, and the launch's words."""
         raise NotImplementedError

@@ -75,28 +75,30 @@ def _per_channel(bias: Layout | None, shape: Shape) -> Layout | None:
     return bias and layout(shape, (0, bias.strides[0], 0, 0), bias.dtype, bias.phase)
 
 
-def _analyze_conv2d(x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *options: Any) -> Analysis:
+def _analyze_conv2d(
+    operation: str, x: Layout, weight: Layout, bias: Layout | None, residual: Layout | None, *options: Any
+) -> Analysis:
     stride, padding, dilation, groups, activation, precision = options
-    check_activation("conv2d", activation)
-    check_precision("conv2d", precision)
+    check_activation(operation, activation)
+    check_precision(operation, precision)
     if isinstance(groups, bool) or not hasattr(groups, "__index__"):
         raise TypeError(f"conv2d: groups is {groups!r}; it takes an integer")
     if groups < 1:
         raise ValueError(f"conv2d: groups is {groups}; it takes 1 or more")
-    _check_weight("conv2d", "x", x, weight, bias, int(groups))
+    _check_weight(operation, "x", x, weight, bias, int(groups))
     (down, across), lengths = _slides(x, weight, stride, padding, dilation)
     dtype = promote((x.dtype, weight.dtype))
-    scalar_function("conv2d", activation, computed_as(dtype))
+    scalar_function(operation, activation, computed_as(dtype))
     new = new_images((*x.shape[:-3], weight.shape[0], *lengths), dtype, is_channels_last(x))
-    check_term("conv2d", "residual", residual, new.shape)
+    check_term(operation, "residual", residual, new.shape)
     shape, tf32 = batched(new).shape, precision == "tf32" and dtype == FLOAT32
     residual = residual and layout(shape, broadcast_strides(residual, shape), residual.dtype, residual.phase)
     arrays = batched(x), weight, batched(new), _per_channel(bias, shape), residual
     return Convolution(*arrays, down, across, int(groups), activation, tf32), new
 
 
-def _analyze_patches(images: Layout, weight: Layout, bias: Layout | None, residual: None) -> Analysis:
-    _check_weight("patch_embed", "images", images, weight, bias, 1)
+def _analyze_patches(operation: str, images: Layout, weight: Layout, bias: Layout | None, residual: None) -> Analysis:
+    _check_weight(operation, "images", images, weight, bias, 1)
     (rows, down), (columns, across) = map(divmod, images.shape[-2:], weight.shape[2:])
     if down or across:
         raise ValueError(
@@ -122,8 +124,8 @@ class _Convolving(Operation):
     def __init__(
         self, name: str, first: str, analyze: Callable[..., Analysis], as_images: Callable[..., Layout]
     ) -> None:
-        self.name, self._names = name, (first, "weight", "bias", "residual")
-        self._analyze, self._cached, self._as_images = analyze, lru_cache(maxsize=1024, typed=True)(analyze), as_images
+        super().__init__(name, analyze)
+        self._names, self._as_images = (first, "weight", "bias", "residual"), as_images
 
     @lru_cache(maxsize=1024)  # noqa: B019  # every instance lives as long as its module
     def _plan(self, gpu: Device, conv: Convolution, result: Layout) -> Launch:
@@ -139,15 +141,13 @@ class _Convolving(Operation):
     def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
         if not given[1]:
             return None, given[0], ()
-        conv, new = self._cached(*given)
+        conv, new = self.analysis(given)
         return self._plan(gpu, conv, new), new, ()
 
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)
         arrays = [None if x is None and i > 1 else call.input(self._names[i], x) for i, x in enumerate(inputs)]
-        conv, new = (self._cached if hashable else self._analyze)(
-            *(None if x is None else x.layout for x in arrays), *options
-        )
+        conv, new = self.analysis((*(None if x is None else x.layout for x in arrays), *options), hashable)
         present = [x for x in arrays if x is not None]
         apart = len(present) - bool(conv.residual)
         result = call.checked_result(out, new, present[:apart], present[apart:])

@@ -57,25 +57,26 @@ class Windowed(Operation):
     """`analyze(operation, x's layout, *options)` checks a call and gives its windows."""
 
     def __init__(self, name: str, analyze: Callable[..., Windows], planner: Planner) -> None:
-        self.name, self._analyze, self._planner = name, analyze, lru_cache(maxsize=1024)(planner)
-        self._cached = lru_cache(maxsize=512, typed=True)(self._described)
+        def described(operation: str, x: Layout, *options: Any) -> tuple[Windows, Layout]:
+            windows = analyze(operation, x, *options)
+            shape = (*x.shape[:-2], windows.down.outputs, windows.across.outputs)
+            return windows, new_images(shape, x.dtype, is_channels_last(x))
 
-    def _described(self, x: Layout, *options: Any) -> tuple[Windows, Layout]:
-        windows = self._analyze(self.name, x, *options)
-        shape = (*x.shape[:-2], windows.down.outputs, windows.across.outputs)
-        return windows, new_images(shape, x.dtype, is_channels_last(x))
+        super().__init__(name, described)
+        self._planner = planner
 
+    @lru_cache(maxsize=1024)  # noqa: B019  # every instance lives as long as its module
     def _plan(self, windows: Windows, x: Layout, result: Layout, processors: int) -> Launch:
         return self._planner(windows, batched(x), batched(result), processors) if result.size else in_sequence(())
 
     def shortcut(self, gpu: Device, *given: Any) -> tuple[Launch | None, Layout, Shape]:
-        windows, result = self._cached(*given)
+        windows, result = self.analysis(given)
         return self._plan(windows, given[0], result, gpu.multiprocessors), result, ()
 
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)
         x = call.input("x", inputs[0])
-        windows, new = (self._cached if hashable else self._described)(x.layout, *options)
+        windows, new = self.analysis((x.layout, *options), hashable)
         result = call.checked_result(out, new, (x,))
         self._plan(windows, x.layout, result.layout, call.stream.device.multiprocessors)(x.address, result.address)
         return call.finish()[0]

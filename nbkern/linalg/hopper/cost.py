@@ -59,10 +59,8 @@ _ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
 
 @cache
 def candidates(dtype: np.dtype, promoted: bool, gathering: bool = False) -> list[GemmConfig]:
-    in_pieces = dtype == FLOAT32 and promoted
-    kind, size = (
-        (Tf32Config, dtype.itemsize) if dtype == FLOAT32 and not promoted else (GemmConfig, operand_size(dtype))
-    )
+    in_pieces, tf32 = dtype == FLOAT32 and promoted, dtype == FLOAT32 and not promoted
+    kind, size = (Tf32Config, dtype.itemsize) if tf32 else (GemmConfig, operand_size(dtype))
     shapes = [(each, False) for each in _SMALL + _LARGE * (not in_pieces) + _UNPROMOTED * (not promoted)]
     shapes += [*((each, True) for each in _PING_PONG), *_GATHERING * gathering] * (not promoted)
     found = []
@@ -157,10 +155,8 @@ def _work(problem: Problem, promoted: bool, processors: int, gathers: Gathers) -
         each.images.nbytes if each else lines.size * operand_size(problem.dtype)
         for each, lines in zip(gathers, problem[:2], strict=True)
     )
-    rows, cold = (
-        tuple(_row_time(each) if each else 0 for each in gathers),
-        any(gathers) and not any(each.streamed for each in gathers if each),
-    )
+    rows = tuple(_row_time(each) if each else 0 for each in gathers)
+    cold = any(gathers) and not any(each.streamed for each in gathers if each)
     return _Work(problem.sides, across_sectors, Epilogue.of(problem, 2), promoted, processors, rows, size, cold)
 
 

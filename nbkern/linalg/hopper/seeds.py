@@ -11,6 +11,7 @@ from nbkern.intrinsics.barriers import announce, sync_warp
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
+from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, swizzled
 from nbkern.intrinsics.unroll import recut, repeat
@@ -29,20 +30,11 @@ _swizzled, _read, _copy = device(swizzled), shared_load(unsigned(4), 1), load_bo
 
 
 def suits(config: GemmConfig, promoted: bool, splits: int, problem: Problem) -> bool:
-    residual = problem.residual
-    if (
-        not (residual and problem.unscaled)
-        or promoted
-        or splits > 1
-        or config.tile_n % _COLUMNS
-        or config.tile_k < _COLUMNS
-    ):
+    residual, in_boxes = problem.residual, config.tile_n % _COLUMNS == 0 and config.tile_k >= _COLUMNS
+    if not (residual and problem.unscaled and in_boxes) or promoted or splits > 1:
         return False
-    return (
-        residual.dtype == problem.dtype != FLOAT32
-        and addressable(residual)
-        and bool(residual.strides[0] or residual.shape[0] == 1)
-    )
+    own_matrices = bool(residual.strides[0]) or residual.shape[0] == 1
+    return residual.dtype == problem.dtype != FLOAT32 and addressable(residual) and own_matrices
 
 
 def _boxes(config: GemmConfig) -> list[tuple[int, int]]:
@@ -60,52 +52,54 @@ def of(config: GemmConfig, residual: Layout) -> Seeds:
     return Seeds(steps(config), (described(residual), ((WIDEST_BOX, config.tile_m),)))
 
 
+@device
+def _copy_if_due(box: Any, stage: Any, barrier: Any, step: Any, tile: Any, source: Any) -> None:
+    if step == box[0]:
+        _copy(stage + box[1], source, barrier, tile[COLUMN] + box[2], tile[ROW], tile[OUTER])
+
+
+_load_nothing = device(lambda stage, barrier, step, context: announce(barrier, 0))
+
+
 def loaders(config: GemmConfig, plain: Sequence[Function], residual_map: int) -> list[Function]:
-    first_steps, size, count = steps(config), WIDEST_BOX * config.tile_m, len(plain)
+    first_steps, boxes = steps(config), tuple((*each, i * _COLUMNS) for i, each in enumerate(_boxes(config)))
+    sizes = tuple(WIDEST_BOX * config.tile_m * sum(each[0] == step for each in boxes) for step in range(first_steps))
+    copy_all = repeat(_copy_if_due)
 
     @device
-    def copy(box: Any, stage: Any, barrier: Any, step: Any, tile: Any, source: Any) -> None:
-        if step == box[0]:
-            _copy(stage + box[1], source, barrier, tile[COLUMN] + box[2], tile[ROW], tile[OUTER])
+    def load_first(stage: Any, barrier: Any, step: Any, context: Any) -> None:
+        announce(barrier, sizes[step])
+        copy_all(boxes, stage, barrier, step, context[0], map_at(context[4], residual_map))
 
-    def seeding(which: int, load: Function) -> Function:
-        boxes = tuple((*each, i * _COLUMNS) for i, each in enumerate(_boxes(config)))[which::count]
-        sizes = tuple(size * sum(each[0] == step for each in boxes) for step in range(first_steps))
-        copy_all = repeat(copy) if boxes else device(lambda boxes, stage, barrier, step, tile, source: None)
-        boxes = boxes or ((0, 0, 0),)
-
+    def after(first: Function, load: Function) -> Function:
         @device
         def load_either(stage: Any, barrier: Any, step: Any, context: Any) -> None:
             if step < first_steps:
-                announce(barrier, sizes[step])
-                copy_all(boxes, stage, barrier, step, context[0], map_at(context[4], residual_map))
+                first(stage, barrier, step, context)
             else:
                 load(stage, barrier, u32(step - first_steps), context)
 
         return load_either
 
-    return [seeding(*each) for each in enumerate(plain)]
+    return [after(load_first, plain[0]), after(_load_nothing, plain[1])]
 
 
 def multiplier(config: GemmConfig, plain: Multiplier, dtype: Any) -> Multiplier:
     boxes, group_rows = _boxes(config), wgmma.ROWS * config.slabs
     pairs = tuple(
-        (
-            boxes[column // _COLUMNS][0],
-            boxes[column // _COLUMNS][1] + (wgmma.ROWS * slab + half) * WIDEST_BOX,
-            column % _COLUMNS * 2,
-        )
+        (step, start + (wgmma.ROWS * slab + half) * WIDEST_BOX, along)
         for slab in range(config.slabs)
-        for column in range(0, config.tile_n, 8)
+        for step, start in boxes
+        for along in range(0, WIDEST_BOX, PACK_BYTES)
         for half in (0, 8)
     )
     decode, in_pairs, as_sums = decoding(dtype, FLOAT32, True), recut(2), recut(len(plain.zeros[0]))
-    seed_pairs = repeat(
-        device(
-            lambda pair, place, at, step: decode(_read(u32((at ^ place[2]) + place[1]))) if step == place[0] else pair
-        ),
-        2,
-    )
+
+    @device
+    def seed_pair(pair: Any, place: Any, at: Any, step: Any) -> Any:
+        return decode(_read(u32((at ^ place[2]) + place[1]))) if step == place[0] else pair
+
+    seed_pairs = repeat(seed_pair, 2)
 
     @device
     def seed(sums: Any, stage: Any, group: Any, step: Any) -> Any:

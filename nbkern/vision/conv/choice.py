@@ -16,6 +16,8 @@ from nbkern.vision.conv.gathers import by_rows
 MOST_WORKSPACE = 256 << 20
 MOST_RESULTS = 1 << 29
 """In one launch, so that indices are 32-bit."""
+_HALO = 1.1
+"""Allows for the pixels that neighbouring parts both need. A part that is still too large is cut again."""
 SMALL_GROUP = 64
 """Its channels in, times its channels out. The tensor cores would multiply little but zeros."""
 FEW_CHANNELS = 4
@@ -59,7 +61,6 @@ def plan(operation: str, gpu: Device, conv: Convolution) -> Gemm:
     length = conv.result.shape[axis]
     if parts <= 1 or length == 1:
         return make()
-    step = max(int(length / math.ceil(parts + 0.1)), 1)
-    step = -(-length // -(-length // step))
+    step = -(-length // math.ceil(parts * _HALO))
     cuts = (conv.cut(axis, start, min(start + step, length)) for start in range(0, length, step))
     return in_turn(cuts, partial(plan, operation, gpu))

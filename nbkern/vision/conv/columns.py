@@ -57,9 +57,8 @@ def room(conv: Convolution) -> int:
 
 def _weights(conv: Convolution) -> Layout | None:
     """As (1, groups, channels, K)."""
-    return reshaped(
-        permuted(conv.weight, _order(conv)), 1, conv.groups, conv.weight.shape[0] // conv.groups, _shape(conv)[3]
-    )
+    filters, depth = conv.weight.shape[0] // conv.groups, math.prod(conv.weight.shape[1:])
+    return reshaped(permuted(conv.weight, _order(conv)), 1, conv.groups, filters, depth)
 
 
 def plan(operation: str, conv: Convolution, gpu: Device) -> Gemm:

@@ -80,9 +80,8 @@ class Convolution(NamedTuple):
         return self._replace(**{_FIELDS[place]: each for place, each in arrays.items()})
 
     def axis(self, axis: int) -> Axis:
-        return Axis(
-            self.x.shape[axis], self.weight.shape[axis], self.result.shape[axis], *(self.down, self.across)[axis - 2]
-        )
+        x, weight, result = (each.shape[axis] for each in self[:3])
+        return Axis(x, weight, result, *(self.down if axis == 2 else self.across))
 
     def reach(self, axis: int, start: int = 0, stop: int | None = None) -> tuple[int, int]:
         """From the first pixel of these windows to past their last, padding included."""
@@ -96,11 +95,8 @@ class Convolution(NamedTuple):
 
     def cut(self, axis: int, start: int, stop: int) -> tuple["Convolution", list[int]]:
         """Some of the result's images, rows or columns, with the pixels that they need; and each word's offset."""
-        parts, (low, high), part = (
-            {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()},
-            (start, stop),
-            self,
-        )
+        parts = {place: sliced(each, axis, start, stop) for place, each in self.outputs.items()}
+        low, high, part = start, stop, self
         if axis:
             (first, end), length = self.reach(axis, start, stop), self.x.shape[axis]
             low = min(max(first, 0), length - 1)

@@ -80,20 +80,17 @@ def _launch(pack: int, depthwise: bool, loaded: int, weighed: int, most_blocks: 
     (x, weight, result), down, (ending, outputs) = conv[:3], conv.axis(2), sheets(conv, (0, 3, 2, 1), pack)
     unrolled = down.taps <= MOST_TAPS and down.stride <= MOST_STRIDE and down.dilation == 1
     taps, stride = (down.taps, down.stride) if unrolled else (1, 1)
-    rows = (
-        1
-        if down.outputs == 1
-        else (ROWS if pack > 1 or down.outputs <= ROWS else LONE_ROWS) // (stride if loaded > 1 or pack == 1 else 1)
-    )
+    rows = 1 if down.outputs == 1 else ROWS if pack > 1 or down.outputs <= ROWS else LONE_ROWS
+    if loaded > 1 or pack == 1:  # the pixels take more registers than the sums
+        rows = -(-rows // stride)
     inner = is_channels_last(result)
     variant = Variant(x.dtype, weight.dtype, ending, inner, depthwise, loaded, weighed, rows, taps, stride)
 
     (images, channels, _, columns), strips = result.shape, -(-down.outputs // rows)
     lengths = (channels // pack, columns, strips) if inner else (columns, strips, channels // pack)
     size, (first, second, third) = images * math.prod(lengths), map(divisor, lengths)
-    grid = _Grid(
-        size, first, second, third, divisor(channels // conv.groups), weight.shape[1], 1 if unrolled else down.stride
-    )
+    row_step = 1 if unrolled else down.stride
+    grid = _Grid(size, first, second, third, divisor(channels // conv.groups), weight.shape[1], row_step)
     fixed = Strides(*x.strides), Strides(*weight.strides), outputs, down, conv.axis(3), grid
     return _kernel(variant).configure(min(-(-size // THREADS), most_blocks), THREADS, *fixed)
 

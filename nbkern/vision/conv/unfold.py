@@ -31,13 +31,15 @@ _NOWHERE = 1 << 30
 class Digit(NamedTuple):
     """Of the index of a row or a column, and what one more of it adds to the address and to the place in the image."""
 
-    length: Any
-    step: Int64
-    down: Int32 = 0
-    across: Int32 = 0
+    length: int
+    step: int
+    down: int = 0
+    across: int = 0
 
 
 class _Digit(NamedTuple):
+    """The same for the kernel."""
+
     length: Divisor
     step: Int64
     down: Int32
@@ -79,8 +81,7 @@ def unfolding(
 ) -> Launch:
     """The first element is the pixel at `corner`. Rows are `pitch` bytes apart, and end in zeros."""
     size, start = images.dtype.itemsize, corner[0] * images.strides[2] + corner[1] * images.strides[3]
-    count = math.prod(each.length for each in rows)
-    packs = pitch // PACK_BYTES
+    count, packs = math.prod(each.length for each in rows), pitch // PACK_BYTES
     down, along = _merged(rows), _merged(columns)
     steps = images.phase + start, along[0].length * size, *(each.step for each in (*down, *along[1:]))
     together = widest(PACK_BYTES // size, size, *steps) if along[0][1:] == (size, 0, 0) else 1
@@ -91,20 +92,15 @@ def unfolding(
         for own, most in ((down, _ROW_DIGITS), (along, _COLUMN_DIGITS))
     )
     unit = min(together * size, 4)
-    return _kernel(unit, together * size // unit, together).configure(
-        -(-rows_apart * packs // THREADS), THREADS, *digits, grid
-    )
+    kernel = _kernel(unit, together * size // unit, together)
+    return kernel.configure(-(-rows_apart * packs // THREADS), THREADS, *digits, grid)
 
 
 @device
 def _add_digit(place: Any, digit: Any) -> Any:
     rest, value = divide(place[0], digit.length)
-    return (
-        rest,
-        place[1] + far(value, digit.step),
-        i32(place[2] + value * digit.down),
-        i32(place[3] + value * digit.across),
-    )
+    y, x = i32(place[2] + value * digit.down), i32(place[3] + value * digit.across)
+    return rest, place[1] + far(value, digit.step), y, x
 
 
 _locate = folded(_add_digit)

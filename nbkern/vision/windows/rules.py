@@ -8,7 +8,7 @@ import numpy as np
 from nbkern.dtypes import INT64
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import add_scaled, fmax, maximum, quick_inverse, times
+from nbkern.intrinsics.numbers import add_scaled, added, fmax, maximum, quick_inverse, times
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import folded, pairwise, repeat
 from nbkern.vision.pixels import held_for
@@ -77,7 +77,7 @@ def rule(kind: Filter, result: np.dtype) -> Rule:
         value = shape(window[2] + convert(i32(tap)) * axis.spacing, axis, window, tap) if weighted else one
         return value if i32(tap) < window[1] else zero
 
-    merge = repeat(maximum(held) if greatest else device(lambda a, b: a + b), 2)
+    merge = repeat(maximum(held), 2) if greatest else added
     merge_all, paired = pairwise(merge), repeat(device(lambda pack, weight: (pack, weight)), 2)
     add_all = folded(device(lambda so_far, pair: add_scaled(so_far, pair[0], pair[1])))
     gather = device(
