@@ -1,8 +1,8 @@
 """Names what is in photographs, with a pretrained ResNet-18 or ViT-Tiny. The model is one graph of nbkern calls."""
 
 import argparse
-import itertools
 import json
+import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -138,7 +138,7 @@ def readable(paths: Sequence[Path], batch: int) -> Iterator[dict[int, np.ndarray
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The exit status is 1 if a file was skipped.")
-    parser.add_argument("images", metavar="IMAGE", type=Path, nargs="+")
+    parser.add_argument("images", metavar="IMAGE", type=Path, nargs="+", help="a file, or a folder of them")
     parser.add_argument("--model", choices=MODELS, default="resnet18")
     parser.add_argument(
         "--weights",
@@ -158,23 +158,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not nk.is_available():
         sys.exit("This example needs a GPU; `nbkern info` says what is here.")
 
-    batch, done = min(options.batch, len(options.images)), 0
+    paths = [file for each in options.images for file in (sorted(each.iterdir()) if each.is_dir() else []) or [each]]
+    batch, done = min(options.batch, len(paths)), 0
     try:
         labels = json.loads((options.labels or Path(hf_hub_download(LABELS, "config.json"))).read_text())["id2label"]
         classify = Classifier(options.model, options.weights, options.dtype, batch)
-        names = [labels[str(i)] for i in range(classify.logits.shape[1])]
+        names = [labels[str(i)] for i in range(classify([np.zeros((1, 1, 3), np.uint8)]).shape[1])]
     except KeyError as error:
         sys.exit(f"cannot load {options.model}: its weights, config or labels lack {error}")
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, TypeError, SafetensorError) as error:
         sys.exit(f"cannot load {options.model}: {error}")
-    for photographs in readable(options.images, batch):
+    for photographs in readable(paths, batch):
         for i, probabilities in zip(photographs, classify(list(photographs.values())), strict=True):
-            best = itertools.islice(np.argsort(-probabilities), options.top)
-            tqdm.write(
-                "\n".join([str(options.images[i]), *(f"{probabilities[each]:8.1%}  {names[each]}" for each in best)])
-            )
+            tqdm.write(os.fsencode(paths[i]).decode(errors="replace"))
+            for best in np.argsort(-probabilities)[: options.top]:
+                tqdm.write(f"{probabilities[best]:8.1%}  {names[best]}")
         done += len(photographs)
-    return int(done < len(options.images))
+    return int(done < len(paths))
 
 
 if __name__ == "__main__":

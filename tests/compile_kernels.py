@@ -17,6 +17,7 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
 from nbkern.runtime.compiler import spills
 from nbkern.runtime.context import current
+from nbkern.vision.clip import tiles
 
 EVERY, HOPPER_ONLY = {75, 80, 86, 89, 90, 100, 120}, {90}
 EITHER = EVERY - {75}, EVERY - {90}
@@ -110,14 +111,18 @@ def convolutions():
     def images(*shape, dtype="float16"):
         return nk.empty(shape, dtype, channels_last=True)
 
-    x, embeddings = images(128, 128, 28, 28), nk.empty((4096, 512), "bfloat16")
+    def on_tiles(slopes):
+        tiles._plan(current().device, embeddings, embeddings, slopes)[1](*[0] * 10)
+
+    x, embeddings = images(128, 128, 28, 28), nk.empty((512, 512), "bfloat16").layout
     fused = {"bias": nk.empty(128, "float16"), "padding": 1, "residual": x, "activation": "relu"}
     for name, (call, suited) in {
         "fused": (partial(nk.conv2d, x, images(128, 128, 3, 3), **fused), HOPPER_ONLY),
         "float32": (partial(nk.conv2d, nk.empty((64, 24, 56, 56)), nk.empty((128, 24, 3, 3))), HOPPER_ONLY),
         "first layer": (partial(nk.conv2d, images(64, 3, 224, 224), images(64, 3, 7, 7), None, 2, 3), HOPPER_ONLY),
         "depthwise": (partial(nk.conv2d, x, images(128, 1, 3, 3), groups=128, **fused), EVERY),
-        "clip_loss": (partial(nk.clip_loss, embeddings, embeddings, 14, return_grad=True), HOPPER_ONLY),
+        "clip_loss": (partial(on_tiles, None), HOPPER_ONLY),
+        "clip_loss's gradients": (partial(on_tiles, embeddings), HOPPER_ONLY),
     }.items():
         yield f"convolution {name}", False, call, suited
 

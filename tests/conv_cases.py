@@ -36,17 +36,25 @@ def take_route(monkeypatch, route, config=None):
         monkeypatch.setattr(cost, "candidates", candidates)
 
 
-def convolution(random, large=not SIMULATED, few=False):
-    """The shapes of x and the weight, and the keywords."""
+def convolution(random, route=None, large=not SIMULATED):
+    """The shapes of x and the weight, and the keywords. Most of them suit the route."""
     groups = pick(random, 1, 1, 1, 1, 1, 2, 3)
     channels = pick(random, 1, 3, 3, 8, 16, 19, 32, *((24, 64, 64, 72, 128) * large))
-    if few:
-        groups, channels = 1, pick(random, 1, 3, 3, 4, 7, 8)
     filters = pick(random, 1, 4, 8, 9, 16, *((40, 64, 67, 136) * large))
+    if route == "few channels":
+        groups, channels = 1, pick(random, 1, 3, 3, 4, 7, 8)
+    elif route == "direct":
+        groups, channels = pick(random, 1, 2, 8, 12), pick(random, 1, 1, 3, 4, 8)
+        filters = pick(random, 1, 1, 2, 4, 7)
+    elif route == "implicit" and groups > 1:
+        channels += -channels % 16
     same, axes = random.random() < 0.2, []
     for _ in range(2):
         taps, gap = pick(random, 1, 1, 2, 3, 3, 3, 4, *((5, 7) * large)), pick(random, 1, 1, 1, 2, 3)
-        padding, stride = pick(random, 0, taps // 2, taps // 2, taps + 1), 1 if same else pick(random, 1, 1, 2, 2, 3, 9)
+        padding, stride = (
+            pick(random, 0, taps // 2, taps // 2, taps + 1),
+            1 if same else pick(random, 1, 1, 2, 2, 3, 8 if route == "implicit" else 9),
+        )
         least = max((taps - 1) * gap + 1 - 2 * padding, 1)
         axes.append((least + int(random.integers(40 if large else 6)), taps, stride, padding, gap))
     sides, kernel, stride, padding, dilation = zip(*axes, strict=True)

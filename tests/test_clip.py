@@ -65,8 +65,7 @@ def test_several_panels(monkeypatch, route, scale):
 
 def test_a_tiny_loss_is_not_lost(route):
     a = np.eye(8, dtype="f2")
-    assert 0 < agrees(a, a, 16.0, grad_scale=2**16)[0] < 1e-6
-    check(nk.clip_loss(a, a, 32.0), reference.clip_loss(a, a, 32.0), 1e-5)  # exp(-32) of a float32 argument
+    assert 0 < agrees(a, a, 32.0, grad_scale=2**40)[0] < 1e-12
 
 
 def test_logits_far_apart(route):

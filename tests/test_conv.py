@@ -1,5 +1,7 @@
 """`conv2d` and `patch_embed`, on each route."""
 
+import itertools
+
 import numpy as np
 import pytest
 from conftest import SIMULATED
@@ -11,10 +13,11 @@ from vision_cases import channels_last, naming, pick
 import nbkern as nk
 from nbkern import GemmConfig
 from nbkern.dtypes import BY_NAME, promote
+from nbkern.memory.device_pool import Allocation
 from nbkern.reference import convolution as reference
 from nbkern.reference.accuracy import check
 from nbkern.runtime.kernel import Kernel
-from nbkern.vision.conv import choice, implicit
+from nbkern.vision.conv import choice, columns, direct, few_channels, implicit
 
 ROUTES = "implicit", "columns", "direct"
 each_route = pytest.mark.parametrize("route", ROUTES)
@@ -52,10 +55,16 @@ GPU_SHARES = {"implicit": 12, "columns": 12, "direct": 3, "few channels": 2}
 def test_sweep(monkeypatch, route, share):
     """300 on each main route of a GPU, where a share has one type and one epilogue so as to compile less."""
     take_route(monkeypatch, route)
-    for seed in range(12 if SIMULATED else 25):
+    taken, module = (
+        set(),
+        {"implicit": implicit, "columns": columns, "direct": direct, "few channels": few_channels}[route],
+    )
+    plan = module.plan
+    monkeypatch.setattr(module, "plan", lambda *given: taken.add(seed) or plan(*given))
+    for seed in itertools.takewhile(lambda _: len(taken) < (10 if SIMULATED else 25), range(100)):
         random, kind = np.random.default_rng([share, seed]), seed if SIMULATED else share
         dtypes = {"implicit": FLOATS[:3], "few channels": FLOATS[1:3]}.get(route, FLOATS)
-        dtype, (shape, filters, keywords) = dtypes[kind % len(dtypes)], convolution(random, few=route == "few channels")
+        dtype, (shape, filters, keywords) = dtypes[kind % len(dtypes)], convolution(random, route)
         x, weight = normal(random, shape, dtype), normal(random, filters, dtype, 0.2)
         if kind % 5 in (1, 3):
             keywords["bias"] = normal(random, filters[0], dtype)
@@ -66,13 +75,14 @@ def test_sweep(monkeypatch, route, share):
             seed, dtype, shape, filters, {name: getattr(each, "shape", each) for name, each in keywords.items()}
         ):
             convolve(*placed(random, x, weight), **keywords)
+    assert seed < 99
 
 
 def test_the_reference_is_pytorchs():
     torch = pytest.importorskip("torch")
     for seed in range(100):
         random = np.random.default_rng(seed)
-        shape, filters, keywords = convolution(random, False)
+        shape, filters, keywords = convolution(random, None, False)
         arrays = [random.normal(size=each) for each in (shape, filters, filters[0])]
         want = torch.nn.functional.conv2d(*map(torch.tensor, arrays), **keywords)
         check(reference.conv2d(*arrays, **keywords), want.numpy())
@@ -97,9 +107,11 @@ def test_operands_promote_and_terms_do_not(monkeypatch, route, dtype, other):
     assert got.dtype == promote((BY_NAME[dtype], BY_NAME[other])) == np.float32
 
 
-@pytest.mark.parametrize("route", GPU_SHARES)
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
-@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (20, 1), (32, 2)])
+@pytest.mark.parametrize(
+    ("route", "dtype", "channels", "groups"),
+    [(route, dtype, *each) for route in ROUTES[:2] for dtype in ("float16", "float32") for each in ((20, 1), (32, 2))]
+    + [("direct", "float32", 8, 2), ("few channels", "float16", 3, 1), ("few channels", "bfloat16", 5, 1)],
+)
 def test_nan_and_infinity_reach_only_their_windows(monkeypatch, route, dtype, channels, groups):
     take_route(monkeypatch, route)
     x, weight = noise((2, channels, 4, 9), dtype), noise((8, channels // groups, 3, 3), dtype, 1)
@@ -124,13 +136,42 @@ def test_the_residual_may_be_out(monkeypatch, route):
 
 @each_route
 @pytest.mark.parametrize("shape", [(3, 32, 2, 2), (1, 32, 5, 2), (1, 32, 1, 9)])
-def test_in_parts(monkeypatch, launched, route, shape):
+def test_in_parts(monkeypatch, route, shape):
     """Some parts are all padding."""
     take_route(monkeypatch, route)
-    monkeypatch.setattr(choice, "MOST_RESULTS", 130)
+    monkeypatch.setattr(choice, "MOST_RESULTS", 70)
+    cuts, in_turn = [], choice.in_turn
+    monkeypatch.setattr(choice, "in_turn", lambda *given: cuts.append(given) or in_turn(*given))
     x, weight = noise(shape, "float16"), noise((8, 16, 1, 2), "float16")
     padding = (3, 0) if shape[2] == 5 else (0, 2)
     convolve(x, weight, bias=noise(8), padding=padding, groups=2)
+    assert cuts
+
+
+@pytest.mark.parametrize(
+    ("shape", "filters", "residual"),
+    [((1, 8, 1, 80), (8, 8, 1, 5), None), ((16, 8, 2, 2), (16, 8, 1, 1), (16, 16, 1, 1))],
+    ids=["overlapping rows", "a broadcast residual"],
+)
+def test_workspace_is_bounded(monkeypatch, shape, filters, residual):
+    take_route(monkeypatch, "columns")
+    monkeypatch.setattr(choice, "MOST_WORKSPACE", 2000)
+    arrays = [each and nk.to_device(channels_last(noise(each, "float16"))) for each in (shape, filters, residual)]
+    want, sizes, allocate = reference.conv2d(*arrays[:2], residual=arrays[2]), [], Allocation.__init__
+    out = nk.empty(want.shape, "float16", channels_last=True)
+    monkeypatch.setattr(Allocation, "__init__", lambda *given: sizes.append(given[1]) or allocate(*given))
+    nk.conv2d(*arrays[:2], residual=arrays[2], out=out)
+    assert 0 < max(sizes) <= 2000
+    check(out, want)
+
+
+def test_a_long_window_of_equal_terms():
+    convolve(np.full((1, 32, 31), 0.1, "f4"), np.full((1, 1, 31, 31), 1 / 961, "f4"))
+
+
+def test_a_result_too_large_for_the_gpu():
+    with pytest.raises(nk.OutOfMemoryError):
+        nk.conv2d(nk.zeros((1, 1, 1)), nk.zeros((1, 1, 1, 1)), padding=1 << 22)
 
 
 def test_no_channels_leave_the_terms():

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from llvmlite import ir
+from numba import types
 
 from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.architecture import architecture
@@ -31,6 +32,14 @@ add_scaled = repeat(device(lambda so_far, value, factor: so_far + value * factor
 _add_products, _ZERO = folded(device(lambda total, pair: total + pair[0] * pair[1])), np.float32(0)
 dot = device(lambda a, b: _add_products(_ZERO, regroup((a, b))))
 """Of two tuples of float32."""
+
+either = ptx(
+    "{.reg .pred go; setp.ne.b32 go, $1, 0; selp.f32 $0, $2, $3, go;}",
+    types.float32,
+    (types.uint32, types.float32, types.float32),
+    lambda condition, one, other: one if condition else other,
+)
+"""Of two float32. A plain conditional becomes a branch if one of them takes some work."""
 
 last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 """Of a tuple of `(mark, value)`, the last whose mark is true, or else the first."""

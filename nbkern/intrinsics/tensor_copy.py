@@ -151,8 +151,6 @@ load_bytes = instruction(
 )
 """`(shared, address, barrier, size)` copies a plain run of bytes. Addresses and size are multiples of 16."""
 
-prefetch_map = instruction("prefetch.tensormap [$0];", (types.int64,), lambda source: None)
-
 prefetch_bytes = instruction(
     "cp.async.bulk.prefetch.L2.global [$0], $1;", (types.int64, types.uint32), lambda *run: None
 )

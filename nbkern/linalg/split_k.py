@@ -5,7 +5,6 @@ from typing import Any
 
 from numba import cuda, types
 
-from nbkern.intrinsics.barriers import take_turn
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.numbers import total
 from nbkern.linalg.epilogue import FRAME, Epilogue, alpha_reader, called_off, finisher, frame_of
@@ -15,7 +14,6 @@ from nbkern.linalg.strips import strips
 from nbkern.memory.layout import dense_layout, layout
 from nbkern.runtime.kernel import Kernel
 
-EARLY = 0
 _THREADS = 256
 _AT_ONCE = 8
 
@@ -43,14 +41,11 @@ def in_parts(problem: Problem, splits: int, planner: Planner) -> Gemm:
 def _kernel(epilogue: Epilogue) -> Kernel:
     summed, size = epilogue.summed, epilogue.summed.itemsize
     read, decode = strips(summed, summed, _AT_ONCE, False)
-    early = EARLY
     read_alpha, finish, zero = alpha_reader(summed), finisher(epilogue), summed.type(0)
 
     @cuda.jit
     def merge_parts(words: Any, frame: Any, parts: Any, columns: Any, rows: Any, count: Any, splits: Any) -> None:
         index = cuda.blockIdx.x * _THREADS + cuda.threadIdx.x
-        if early:
-            take_turn()
         if index >= count or called_off(words):
             return
         rest, column = divide(index, columns)

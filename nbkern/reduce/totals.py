@@ -43,7 +43,7 @@ def _lowest(held: np.dtype) -> Any:
 
 
 @cache
-def _greatest(held: np.dtype) -> Fold:
+def greatest_of(held: np.dtype) -> Fold:
     greater = maximum(held)
     return _of_values(held, device(lambda a, b: (greater(a[0], b[0]),)), _lowest(held), padding=(-np.inf,))
 
@@ -78,7 +78,7 @@ def _fold(operation: str, dtype: np.dtype) -> tuple[Fold, np.dtype]:
         held = held if is_float(dtype) else FLOAT64
         return averaging(held), held
     held = INT32 if np.can_cast(dtype, INT32) else held
-    return (_greatest(held), dtype) if operation == "max" else (_place_of_greatest(held), INT64)
+    return (greatest_of(held), dtype) if operation == "max" else (_place_of_greatest(held), INT64)
 
 
 def without_axes(source: Layout, axes: Shape, dtype: np.dtype, keepdims: bool = False) -> Layout:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from numbers import Integral
 from typing import Any
 
 from nbkern.dispatch.call import Call
@@ -28,10 +29,14 @@ def _check_weight(operation: str, name: str, x: Layout, weight: Layout, bias: La
     check_images(operation, x, name=name)
     sides(operation, name, x.shape[-2:])
     held_as(operation, "weight", weight.dtype)
-    if len(weight.shape) != 4 or not min(weight.shape[2:]) or math.prod(weight.shape[1:]) > LONGEST:
+    if (
+        len(weight.shape) != 4
+        or not min(weight.shape[2:])
+        or max(weight.shape[0], math.prod(weight.shape[1:])) > LONGEST
+    ):
         raise ValueError(
             f"{operation}: weight has shape {weight.shape}; it takes (filters, channels, height, width), with a height "
-            f"and width of 1 or more, and up to {LONGEST:,} elements in a filter"
+            f"and width of 1 or more, and up to {LONGEST:,} filters and elements in each"
         )
     (filters, channels, _, _), given = weight.shape, x.shape[-3]
     if given % groups or filters % groups:
@@ -81,9 +86,9 @@ def _analyze_conv2d(
     stride, padding, dilation, groups, activation, precision = options
     check_activation(operation, activation)
     check_precision(operation, precision)
-    if isinstance(groups, bool) or not hasattr(groups, "__index__"):
+    if isinstance(groups, bool) or not isinstance(groups, Integral):
         raise TypeError(f"conv2d: groups is {groups!r}; it takes an integer")
-    if groups < 1:
+    if int(groups) < 1:
         raise ValueError(f"conv2d: groups is {groups}; it takes 1 or more")
     _check_weight(operation, "x", x, weight, bias, int(groups))
     (down, across), lengths = _slides(x, weight, stride, padding, dilation)
@@ -142,7 +147,7 @@ class _Convolving(Operation):
         if not given[1]:
             return None, given[0], ()
         conv, new = self.analysis(given)
-        return self._plan(gpu, conv, new), new, ()
+        return self._plan(gpu, conv, new) if new.nbytes <= gpu.memory else None, new, ()
 
     def dispatch(self, inputs: Sequence[Any], options: Sequence[Any], out: Any, hashable: bool) -> Any:
         call = Call(self.name)

@@ -1,6 +1,6 @@
 """Photographs from files."""
 
-from os import PathLike
+from os import PathLike, fspath
 
 import numpy as np
 
@@ -11,9 +11,10 @@ def read_image(path: str | PathLike[str]) -> np.ndarray:
 
     from nbkern.vision.pictures import upright_rgb
 
+    name = fspath(path)
     try:
-        with Image.open(path) as image:
+        with Image.open(name) as image:
             return upright_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except Exception as error:  # Pillow's decoders raise all kinds
         kind = type(error) if isinstance(error, OSError) else OSError
         raise kind(f"cannot read {path} as an image: {getattr(error, 'strerror', None) or error}") from None

@@ -37,7 +37,13 @@ _UNPROMOTED = (
 )
 _PING_PONG = (64, 128, 8, 1), (128, 128, 8, 1), (128, 128, 8, 2), (128, 160, 8, 1), (128, 192, 8, 1)
 # Convolutions have many pixels and few filters.
-_GATHERING = ((256, 64, 8, 1), False), ((256, 128, 8, 1), False), ((128, 64, 8, 1), True), ((192, 128, 8, 1), True)
+_GATHERING = (
+    ((256, 64, 8, 1), False),
+    ((256, 128, 8, 1), False),
+    ((256, 128, 8, 2), False),
+    ((128, 64, 8, 1), True),
+    ((192, 128, 8, 1), True),
+)
 
 # For each byte of K: of a cell of the tile, and of a row that is loaded. The last is for a GPU that is all busy.
 _MULTIPLY, _LOAD, _LOAD_IN_WAVES, _LOAD_ACROSS_SECTORS, _CONTENTION = 1.29e-7, 9.1e-6, 11e-6, 20e-6, 2e-6
@@ -86,7 +92,7 @@ class _Work(NamedTuple):
 
 
 def _row_time(windows: Gather) -> float:
-    width, step = windows.box * windows.images.dtype.itemsize, windows.images.strides[2]
+    width, step = windows.box * windows.images.dtype.itemsize, windows.images.strides[-2]
     return _GATHERED_ROW[(step % width != 0) + (step % _SECTOR_BYTES != 0)] * WIDEST_BOX / width
 
 

@@ -65,7 +65,7 @@ class Gather(NamedTuple):
     """Along K go the taps down, the taps across, and then `run` channels, which zeros make up to whole boxes."""
 
     images: Layout
-    """`(N, H, W, C)`. The pieces of float32 are further images."""
+    """`(N, H, W, C)`, or `(N, taps, C)` for filters, which are one window each. Pieces are further images."""
     down: Course
     across: Course
     run: int
@@ -88,16 +88,19 @@ class Gather(NamedTuple):
 
     def fitted(self, operand: Operand) -> Operand:
         tile = operand.tile
-        return operand._replace(tile=tile._replace(width=self.box * tile.dtype.itemsize), gathered=True)
+        return operand._replace(
+            tile=tile._replace(width=self.box * tile.dtype.itemsize), gathered=len(self.images.shape)
+        )
 
     def maps(self, operand: Operand, lines: Layout) -> Maps:
-        (count, *shape), courses = self.images.shape, (self.down, self.across)
-        strides = tuple(each if each > 0 and not each % PACK_BYTES else PACK_BYTES for each in self.images.strides[:3])
-        corners = zip(
-            *((each.start, each.upper(n), each.stride) for each, n in zip(courses, shape, strict=False)), strict=True
-        )
-        described = (count * operand.pieces, *shape), strides, self.images.dtype.itemsize, *corners
-        return described, operand.boxes(lines.shape[1])
+        (count, *shape), size, boxes = self.images.shape, self.images.dtype.itemsize, operand.boxes(lines.shape[1])
+        # An axis of length 1 may have any stride, and the driver checks it all the same.
+        strides = tuple(each if each > 0 and not each % PACK_BYTES else PACK_BYTES for each in self.images.strides[:-1])
+        if len(shape) == 2:  # a matrix for each tap, which the engine loads faster
+            return ((shape[0], count * operand.pieces, shape[1]), strides[::-1], size), boxes
+        down, across = self.down, self.across
+        corners = (down.start, across.start), (down.upper(shape[0]), across.upper(shape[1]))
+        return ((count * operand.pieces, *shape), strides, size, *corners, (down.stride, across.stride)), boxes
 
     def run_time(self, operand: Operand, lines: Layout) -> _Walk:
         boxes, batch = divisor(-(-self.run // self.box)), (self.batch_lines, self.batch_channels)
@@ -108,40 +111,56 @@ Gathers = tuple[Gather | None, ...]
 """For `a` and for `b`."""
 
 
+@device
+def _first_window(line: Any, channel: Any, walk: Any) -> Any:
+    rest, column = divide(line, walk.across.windows)
+    image, row = divide(rest, walk.down.windows)
+    x, y = i32(walk.across.start + column * walk.across.stride), i32(walk.down.start + row * walk.down.stride)
+    return channel, x, y, i32(image)
+
+
+def _copier(blocks: int, of_windows: bool) -> Function:
+    """`f(shared, map, barrier, corner, further channels, tap, further images, walk)`. Past the last tap it is zeros."""
+    copy = load_box(blocks, of_windows)
+
+    @device
+    def copy_filters(
+        to: Any, source: Any, barrier: Any, corner: Any, part: Any, tap: Any, images: Any, walk: Any
+    ) -> None:
+        copy(to, source, barrier, part, corner[3] + images, tap)
+
+    @device
+    def copy_windows(
+        to: Any, source: Any, barrier: Any, corner: Any, part: Any, tap: Any, images: Any, walk: Any
+    ) -> None:
+        (down, across), (channel, x, y, image) = divide(tap, walk.across.taps), corner
+        inside = down < walk.down.taps[0]
+        down, image = u32(down if inside else 0), i32(image + images if inside else LONGEST_SIDE)
+        channel = i32(channel + part + down * walk.down.channels + across * walk.across.channels)
+        copy(to, source, barrier, channel, x, y, image, across * walk.across.pixels, down * walk.down.pixels)
+
+    return copy_windows if of_windows else copy_filters
+
+
 def loader(operand: Operand, which: int, offset: int, first_map: int) -> Function:
-    tile, blocks, pieces = operand.tile, operand.blocks, tuple(range(operand.pieces))
-    rows, width, box_bytes, piece_bytes = tile.lines // blocks, tile.width, tile.box_bytes, padded(tile.bytes)
-    channels, boxes = width // tile.dtype.itemsize, tuple(range(tile.bytes // box_bytes))
-    size, side, copy, count = (
-        len(pieces) * tile.bytes,
-        ROW if which == A else COLUMN,
-        load_box(blocks, True),
-        len(boxes),
+    tile, blocks, side, of_windows = operand.tile, operand.blocks, ROW if which == A else COLUMN, operand.gathered == 4
+    rows, width, size, count = (
+        tile.lines // blocks,
+        tile.width,
+        operand.pieces * tile.bytes,
+        tile.bytes // tile.box_bytes,
+    )
+    channels, copy = width // tile.dtype.itemsize, _copier(blocks, of_windows)
+    boxes = tuple(
+        (offset + piece * padded(tile.bytes) + box * tile.box_bytes, box, piece)
+        for box in range(count)
+        for piece in range(operand.pieces)
     )
 
     @device
-    def copy_piece(piece: Any, to: Any, source: Any, barrier: Any, place: Any, images: Any) -> None:
-        channel, x, y, image, across, down = place
-        copy(to + piece * piece_bytes, source, barrier, channel, x, y, image + piece * images, across, down)
-
-    copy_pieces = repeat(copy_piece)
-
-    @device
-    def copy_box(box: Any, to: Any, source: Any, barrier: Any, first: Any, corner: Any, walk: Any) -> None:
-        tap, part = divide(first + box, walk.boxes)
-        down, across = divide(tap, walk.across.taps)
-        inside, (channel, x, y, image) = down < walk.down.taps[0], corner
-        down = u32(down if inside else 0)  # past the end of K, an image that is not there gives zeros
-        channel = i32(channel + part * channels + down * walk.down.channels + across * walk.across.channels)
-        place = (
-            channel,
-            x,
-            y,
-            i32(image if inside else LONGEST_SIDE),
-            i32(across * walk.across.pixels),
-            i32(down * walk.down.pixels),
-        )
-        copy_pieces(pieces, u32(to + box * box_bytes), source, barrier, place, walk.images)
+    def copy_box(box: Any, stage: Any, source: Any, barrier: Any, first: Any, corner: Any, walk: Any) -> None:
+        tap, part = divide(first + box[1], walk.boxes)
+        copy(u32(stage + box[0]), source, barrier, corner, i32(part * channels), tap, i32(box[2] * walk.images), walk)
 
     copy_boxes = repeat(copy_box)
 
@@ -149,14 +168,13 @@ def loader(operand: Operand, which: int, offset: int, first_map: int) -> Functio
     def load(stage: Any, barrier: Any, step: Any, context: Any) -> None:
         place, rank, _, given, maps = context
         walk, own = given[OPERANDS_AT][which], i32(rank * rows if blocks > 1 else 0)
-        rest, column = divide(place[BATCH] * walk.batch_lines + place[side] + own, walk.across.windows)
-        image, row = divide(rest, walk.down.windows)
-        x, y = i32(walk.across.start + column * walk.across.stride), i32(walk.down.start + row * walk.down.stride)
+        line, channel = (
+            i32(place[BATCH] * walk.batch_lines + place[side] + own),
+            i32(place[BATCH] * walk.batch_channels),
+        )
+        corner = _first_window(line, channel, walk) if of_windows else (i32(0), i32(0), i32(0), line)
         first, last = u32(u32(place[FIRST_K]) // u32(channels) + step * count), place[side] >= walk.last_line
         announce(barrier, walk.last_size if last else size)
-        corner = i32(place[BATCH] * walk.batch_channels), x, y, i32(image)
-        copy_boxes(
-            boxes, u32(stage + offset + own * width), map_at(maps, first_map + last), barrier, first, corner, walk
-        )
+        copy_boxes(boxes, u32(stage + own * width), map_at(maps, first_map + last), barrier, first, corner, walk)
 
     return load

@@ -15,23 +15,19 @@ from nbkern.intrinsics.barriers import (
     elected,
     publish,
     sync_cluster,
-    take_turn,
     wait,
 )
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.shared import shared_start
 from nbkern.intrinsics.shuffle import shuffle_index
-from nbkern.intrinsics.tensor_copy import await_stores, map_at, prefetch_map
+from nbkern.intrinsics.tensor_copy import await_stores
 from nbkern.intrinsics.unroll import across, folded
 from nbkern.linalg.epilogue import alpha_reader, called_off
 from nbkern.linalg.hopper.config import PRODUCER_REGISTERS, GemmConfig
 from nbkern.linalg.hopper.order import ORDER, locator
 from nbkern.linalg.problem import WORDS
 from nbkern.runtime.kernel import Kernel
-
-EARLY = 0
-
 
 _no_look_ahead = device(lambda done, words, given: None)
 
@@ -93,12 +89,9 @@ def warp_specialized(
     teams, fills, producers = consumers // team_warps, len(loaders), min(config.producer_warps, len(loaders))
     empty_at = barriers_at + stages * BARRIER_BYTES
     turn_at = empty_at + stages * BARRIER_BYTES
-    (zeros, add, settle, lags, seeding, seed), (prepare, finish, send, parts, no_results, overwrites) = (
-        multiplier,
-        finisher,
-    )
+    zeros, add, settle, lags, seeding, seed = multiplier
+    prepare, finish, send, parts, no_results, overwrites = finisher
     locate, read_alpha, await_all_stores = locator(config), alpha_reader(FLOAT32), await_stores(0)
-    early, map_count = EARLY, maps
     hands_over, following = config.hands_over_registers, follower(stages)
     give_registers = barriers.set_registers(PRODUCER_REGISTERS, False)
     take_registers = barriers.set_registers(config.registers, True)
@@ -225,14 +218,10 @@ def warp_specialized(
             for team in range(teams):
                 create(barrier_of(turn_at, team), team_warps)
             publish()
-        if early > 1 and cuda.threadIdx.x < map_count:
-            prefetch_map(map_at(maps, cuda.threadIdx.x))
         if cluster > 1:
             sync_cluster()
         else:
             cuda.syncthreads()
-        if early:
-            take_turn()
         tiles = u32(0 if called_off(words) else order[0][0])
         if warp >= consumers:
             if hands_over:

@@ -27,8 +27,8 @@ class Operand(NamedTuple):
     """The matrices that it is the sum of, largest first. They are neighbours in the batch, and in a stage."""
     blocks: int
     """That share it. Each loads its part of every box for all."""
-    gathered: bool = False
-    """Whether its lines are windows of images."""
+    gathered: int = 0
+    """The axes of the images whose windows its lines are, if they are."""
 
     @classmethod
     def of(

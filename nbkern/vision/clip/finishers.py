@@ -9,7 +9,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.bits import from_bits, i32, to_bits, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
-from nbkern.intrinsics.numbers import added, finite, fmax, quick_exp, quick_log, rounded_product, total
+from nbkern.intrinsics.numbers import added, dot, either, finite, fmax, quick_exp, quick_log, rounded_product, total
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.shuffle import among_lanes, nested, shuffle_xor, warp_total
 from nbkern.intrinsics.unroll import pairwise, picked, recut, regroup, repeat
@@ -20,9 +20,8 @@ from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.hopper.exits import FRAME_AT, Exit
 from nbkern.linalg.hopper.main_loop import Finisher
 from nbkern.linalg.hopper.order import COLUMN, ROW
-from nbkern.linalg.problem import BETA, BIAS, OLD, RESIDUAL
+from nbkern.linalg.problem import BETA, BIAS, OLD, RESIDUAL, SCALE
 from nbkern.reduce.softmax import weigher
-from nbkern.vision.clip.panels import RAISED
 
 OF_ROWS, OF_COLUMNS, WHOLE_ROWS, OWN = OLD, BIAS, RESIDUAL, BETA
 """The words that the terms would have. `OWN` is 0 in a panel that is off the diagonal.
@@ -32,7 +31,7 @@ OF_ROWS, OF_COLUMNS, WHOLE_ROWS, OWN = OLD, BIAS, RESIDUAL, BETA
 
 _IN_A_ROW, _IN_A_COLUMN = (1, 2), (4, 8, 16)
 """The bits in which the lanes differ."""
-_SIZE, _MASKED, _ZERO, _RAISED = FLOAT32.itemsize, np.float32(-np.inf), np.float32(0), np.float32(RAISED)
+_SIZE, _MASKED, _ZERO = FLOAT32.itemsize, np.float32(-np.inf), np.float32(0)
 _FAR = 1 << 30
 
 _bits, _number, _put, _get = to_bits(FLOAT32), from_bits(FLOAT32), store(_SIZE, 1, True), load(_SIZE, 1, True, 0)
@@ -141,10 +140,11 @@ def reducing(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) 
 
 
 def differentiating(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) -> Finisher:
-    """Makes the slopes the result, and writes each row's sum of the slopes times the products."""
+    """Makes the slopes the result, and writes each row's sum of them times the products. Their unit follows alpha."""
     share, plain = _Share(config), results.finisher(config, epilogue, promoted, way)
     rows, columns, by_rows, as_sums, locate = share.rows, share.columns, share.by_rows, share.as_sums, share.locate
     write_rows, prepare_plain, finish_plain = share.write_rows, plain.prepare, plain.finish
+    zero_filled = config.cluster > 1  # otherwise the columns beyond the last are not loaded, and hold anything
 
     @device
     def prepare(context: Any) -> Any:
@@ -153,26 +153,29 @@ def differentiating(config: GemmConfig, epilogue: Epilogue, promoted: bool, way:
         return prepare_plain(context), whole_rows, _read(columns, words[OF_COLUMNS] + column * _SIZE, columns_left)
 
     @device
-    def slope(column: Any, product: Any, whole_column: Any, whole_row: Any, own: Any, scale: Any, place: Any) -> Any:
-        logit = _logit(product, scale)
-        value = own if column == place[0] else _RAISED * (_weight(logit, whole_row) + _weight(logit, whole_column))
-        return value, value * product if column < place[1] else _ZERO
+    def slope(column: Any, product: Any, whole_column: Any, whole_row: Any, own: Any, factors: Any, place: Any) -> Any:
+        logit = _logit(product, factors[0])
+        others = factors[1] * (_weight(logit, whole_row) + _weight(logit, whole_column))
+        return either(column == place[0], own, others), product if zero_filled or column < place[1] else _ZERO
 
     slopes_of = repeat(slope, 3)
 
     @device
-    def slope_row(row: Any, products: Any, whole_row: Any, own: Any, whole_columns: Any, scale: Any, place: Any) -> Any:
+    def slope_row(
+        row: Any, products: Any, whole_row: Any, own: Any, whole_columns: Any, factors: Any, place: Any
+    ) -> Any:
         limits = i32(place[4] + row), place[3]
-        slopes, terms = regroup(slopes_of(columns, products, whole_columns, whole_row, own, scale, limits))
-        return slopes, total(terms)
+        slopes, inside = regroup(slopes_of(columns, products, whole_columns, whole_row, own, factors, limits))
+        return slopes, dot(slopes, inside)
 
     slope_rows = repeat(slope_row, 4)
 
     @device
     def finish(sums: Any, prepared: Any, scale: Any, context: Any) -> Any:
         (fetched, whole_rows, whole_columns), place, words = prepared, locate(context), context[2]
+        factors = scale, _number(_get(words[SCALE] + _SIZE, True)[0])
         own = _read(rows, words[OWN] + place[0] * _SIZE, i32(place[2] if words[OWN] else 0))
-        slopes, totals = regroup(slope_rows(rows, by_rows(sums), whole_rows, own, whole_columns, scale, place))
+        slopes, totals = regroup(slope_rows(rows, by_rows(sums), whole_rows, own, whole_columns, factors, place))
         write_rows(_row_totals(totals), context)
         return finish_plain(as_sums(slopes), fetched, np.float32(1), context)
 

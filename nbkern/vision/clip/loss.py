@@ -20,10 +20,14 @@ from nbkern.reduce.arguments import held_as, loss_returned, tuple_targets
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.plan import run
 from nbkern.reduce.softmax import exponentials
-from nbkern.reduce.totals import summing
+from nbkern.reduce.totals import greatest_of, summing
 from nbkern.runtime.formula import Formula
 from nbkern.vision.clip import panels, tiles
-from nbkern.vision.clip.panels import RAISED, Panels, Scale, multiply, new
+from nbkern.vision.clip.panels import Panels, Scale, multiply, new
+
+_LARGEST_SLOPE, _NO_MISS = 2.0**14, 1e-25
+"""The slopes get a unit in which the largest of the own ones is the former. No other is over twice that, and float16
+then keeps all that matter."""
 
 
 def _gap(a: Any, b: Any) -> Any:
@@ -40,8 +44,10 @@ def _miss(others: Any, own: Any) -> Any:
 
 _JOINED = builtin("clip_loss", _joined)
 _LOSSES = builtin("clip_loss", lambda others, own, share: share * _joined(_gap(others, own), 0))
-_OWN_SLOPES = builtin("clip_loss", lambda row, column, own: -RAISED * (_miss(row, own) + _miss(column, own)))
-_product: Any = lambda total, share, scale, grad_scale: total * (share * scale * grad_scale)  # noqa: E731
+_MISSES = builtin("clip_loss", lambda row, column, own: _miss(row, own) + _miss(column, own))
+_UNIT = builtin("clip_loss", lambda largest: _LARGEST_SLOPE / max(largest, _NO_MISS))
+_OWN_SLOPES = builtin("clip_loss", lambda misses, unit: -misses * unit)
+_product: Any = lambda total, unit, share, scale, grad_scale: total / unit * (share * scale * grad_scale)  # noqa: E731
 
 
 @cache
@@ -49,7 +55,7 @@ def _scaling(result: np.dtype) -> Map:
     def specialize(kinds: tuple[Kind, ...]) -> Any:
         return formula_body(Formula(_product), kinds, [kinds[0]] * len(kinds), [result])
 
-    return Map("clip_loss", ("total", "share", "logit_scale", "grad_scale"), specialize)
+    return Map("clip_loss", ("total", "unit", "share", "logit_scale", "grad_scale"), specialize)
 
 
 @cache
@@ -80,30 +86,50 @@ def _statistics(route: Panels) -> tuple[Array, Array]:
     return others, own
 
 
+def _own_slopes(route: Panels, others: Array, own: Array) -> tuple[Array, Array]:
+    """And the scale and the slopes' unit."""
+    slopes, factors = new(route.held, len(own)), new(route.held, 2)
+    scale, unit = factors[0, ...], factors[1, ...]
+    caster("clip_loss", route.held).run((route.scale,), (scale,))
+    _MISSES.run((others[0], others[1], own), (slopes,))
+    run(route.call, greatest_of(route.held), (0,), (slopes, unit))
+    _UNIT.run((unit,), (unit,))
+    _OWN_SLOPES.run((slopes, unit), (slopes,))
+    return slopes, factors
+
+
 def _differentiate(route: Panels, others: Array, own: Array, grad_scale: Scale, gradients: list[Array]) -> None:
     call, a, b, held, (of_a, of_b, of_scale) = route.call, route.a, route.b, route.held, gradients
-    wholes, own_slopes, cuts = new(held, *others.shape), new(held, len(own)), _cuts(len(own), panels.SIDE)
+    wholes, (own_slopes, factors), cuts = (
+        new(held, *others.shape),
+        _own_slopes(route, others, own),
+        _cuts(len(own), panels.SIDE),
+    )
     _JOINED.run((others, own), (wholes,))
-    _OWN_SLOPES.run((others[0], others[1], own), (own_slopes,))
-    for_b, for_scale, share = new(held, *b.shape), new(held, len(cuts), len(cuts)), 1 / (RAISED * others.size)
+    for_b, for_scale, unit, share = (
+        new(held, *b.shape),
+        new(held, len(cuts), len(cuts)),
+        factors[1, ...],
+        1 / others.size,
+    )
     for i, rows in enumerate(cuts):
         for_a = new(held, *a[rows].shape)
         for j, columns in enumerate(cuts):
             diagonal = own_slopes[rows] if i == j else None
-            slopes, parts = route.slopes(a[rows], b[columns], wholes[0, rows], wholes[1, columns], diagonal)
+            slopes, parts = route.slopes(a[rows], b[columns], wholes[0, rows], wholes[1, columns], diagonal, factors)
             run(call, summing(held), (0, 1), (parts, for_scale[i, j, ...]))
-            multiply(call, slopes, b[columns], for_a, j > 0)
-            multiply(call, slopes.T, a[rows], for_b[columns], i > 0)
+            multiply(call, slopes, b[columns], for_a, j > 0, route.backend)
+            multiply(call, slopes.T, a[rows], for_b[columns], i > 0, route.backend)
             del slopes
-        _scaling(of_a.dtype).run((for_a, share, route.scale, grad_scale), (of_a[rows],))
-    _scaling(of_b.dtype).run((for_b, share, route.scale, grad_scale), (of_b,))
+        _scaling(of_a.dtype).run((for_a, unit, share, route.scale, grad_scale), (of_a[rows],))
+    _scaling(of_b.dtype).run((for_b, unit, share, route.scale, grad_scale), (of_b,))
     run(call, summing(held), (0, 1), (for_scale, whole := new(held)))
-    _scaling(of_scale.dtype).run((whole, share, 1.0, grad_scale), (of_scale,))
+    _scaling(of_scale.dtype).run((whole, unit, share, 1.0, grad_scale), (of_scale,))
 
 
 def _like_scale(scale: Any, held: np.dtype) -> Layout:
     """Its gradient's layout."""
-    dtype = as_dtype("clip_loss: logit_scale", getattr(scale, "dtype", held))
+    dtype = as_dtype("clip_loss: logit_scale", held if isinstance(scale, float) else getattr(scale, "dtype", held))
     return dense_layout(tuple(getattr(scale, "shape", ())), dtype if dtype in FLOATS else held)
 
 

@@ -22,8 +22,6 @@ from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.engine.plan import run
 
 SIDE = 8192
-RAISED = 2.0**14
-"""The slopes are multiplied by this, so that small ones keep their precision in float16. None is above 2."""
 
 Scale = float | Array
 """An array has no axes, and the type that sums are held in."""
@@ -41,8 +39,8 @@ def new(dtype: np.dtype, *shape: int) -> Array:
     return allocate(dense_layout(shape, dtype))
 
 
-def multiply(call: Call, a: Array, b: Array, out: Array, adding: bool = False) -> None:
-    options = None, out.dtype, "float32", "auto", None
+def multiply(call: Call, a: Array, b: Array, out: Array, adding: bool = False, backend: str = "auto") -> None:
+    options = None, out.dtype, "float32", backend, None
     how = recipe("matmul", call.stream.device, a.layout, b.layout, None, None, False, options)
     old, beta = (out.address, how.one) if adding else (0, 0)
     how.gemm(out.layout, adding)(a.address, b.address, out.address, old, 0, 0, how.one, 0, beta, 0)
@@ -59,7 +57,7 @@ def _probability(logit: Any, whole: Any) -> Any:
 _SCALED = builtin("clip_loss", lambda product, scale: product * scale)
 _MASKED = builtin("clip_loss", lambda own: -math.inf)
 _SLOPES = builtin(
-    "clip_loss", lambda logit, row, column: RAISED * (_probability(logit, row) + _probability(logit, column))
+    "clip_loss", lambda logit, row, column, unit: unit * (_probability(logit, row) + _probability(logit, column))
 )
 
 
@@ -71,6 +69,9 @@ def _dot(held: np.dtype) -> Fold:
 
 class Panels:
     """Each panel is a product, and is stored."""
+
+    backend = "auto"
+    """For the products of the slopes and the embeddings."""
 
     def __init__(self, call: Call, a: Array, b: Array, scale: Scale) -> None:
         self.call, self.a, self.b, self.scale = call, a, b, scale
@@ -95,14 +96,17 @@ class Panels:
             _MASKED.run((own,), (_diagonal(logits),))
         return Partials(logits.T, logits)
 
-    def slopes(self, a: Array, b: Array, rows: Array, columns: Array, own: Array | None) -> tuple[Array, Array]:
+    def slopes(
+        self, a: Array, b: Array, rows: Array, columns: Array, own: Array | None, factors: Array
+    ) -> tuple[Array, Array]:
         """The sum of each logit's two probabilities, given the logarithms of its row's and column's totals; or `own`.
 
-        And a matrix that adds up to the sum of the slopes times the products.
+        `factors` is the scale, and a unit that the sums are multiplied by. The second result adds up to the sum of the
+        slopes times the products.
         """
         products, slopes, parts = self._products(a, b), new(self.held, len(a), len(b)), new(self.held, 1, len(b))
-        _SCALED.run((products, self.scale), (slopes,))
-        _SLOPES.run((slopes, rows[:, None], columns), (slopes,))
+        _SCALED.run((products, factors[:1]), (slopes,))
+        _SLOPES.run((slopes, rows[:, None], columns, factors[1:]), (slopes,))
         if own is not None:
             copy_into(_diagonal(slopes), own)
         run(self.call, _dot(self.held), (0,), (products, slopes, parts))

@@ -1,7 +1,6 @@
 """Hopper's route, for 16-bit embeddings: the similarities never leave the registers."""
 
 from functools import lru_cache
-from typing import Any
 
 from nbkern.dispatch.call import Call
 from nbkern.dtypes import FLOAT32, HALVES
@@ -40,7 +39,14 @@ def _plan(gpu: Device, a: Layout, b: Layout, slopes: Layout | None) -> tuple[Gem
     return config, dense.as_chosen(choice, gpu, problem._replace(c=single(slopes) if slopes else nothing))
 
 
+def _launch(gemm: Gemm, scale: Scale, own: Array | None, *arrays: Array | None) -> None:
+    addresses = [0 if each is None else each.address for each in (*arrays, own)]
+    gemm(*addresses[:-1], *Factor(scale, FLOAT32).words, addresses[-1], 0)
+
+
 class Tiles(Panels):
+    backend = "cublas"  # "auto" would spend time on bits that a 16-bit gradient does not have
+
     def __init__(self, call: Call, a: Array, b: Array, scale: Scale) -> None:
         super().__init__(call, _aligned(a), _aligned(b), scale)
 
@@ -48,20 +54,18 @@ class Tiles(Panels):
     def forward_side(self) -> int:
         return FORWARD_SIDE
 
-    def _launch(self, gemm: Gemm, own: Array | None, *arrays: Any) -> None:
-        addresses = [0 if each is None else each.address for each in (*arrays, own)]
-        gemm(*addresses[:-1], *Factor(self.scale, FLOAT32).words, addresses[-1], 0)
-
     def partials(self, a: Array, b: Array, own: Array | None) -> Partials:
         config, gemm = _plan(self.call.stream.device, a.layout, b.layout, None)
         of_rows = new(FLOAT32, -(-len(b) // config.tile_n), len(a))
         of_columns = new(FLOAT32, -(-len(a) // config.tile_m) * config.team_warps, len(b))
-        self._launch(gemm, own, a, b, None, of_rows, of_columns, None)
+        _launch(gemm, self.scale, own, a, b, None, of_rows, of_columns, None)
         return Partials(of_rows, of_columns)
 
-    def slopes(self, a: Array, b: Array, rows: Array, columns: Array, own: Array | None) -> tuple[Array, Array]:
+    def slopes(
+        self, a: Array, b: Array, rows: Array, columns: Array, own: Array | None, factors: Array
+    ) -> tuple[Array, Array]:
         slopes = allocate(stand_in(a.layout, self.dtype, sides=(len(a), len(b)), aligned=True))
         config, gemm = _plan(self.call.stream.device, a.layout, b.layout, slopes.layout)
         parts = new(FLOAT32, -(-len(b) // config.tile_n), len(a))
-        self._launch(gemm, own, a, b, slopes, parts, columns, rows)
+        _launch(gemm, factors[0, ...], own, a, b, slopes, parts, columns, rows)
         return slopes, parts

@@ -23,7 +23,7 @@ SMALL_GROUP = 64
 FEW_CHANNELS = 4
 """Too few to fill the copy engine's boxes."""
 LONGEST_DIRECT_SUM = 1 << 15
-"""A longer one would lose accuracy."""
+"""Longer windows have too few threads to share them, and would lose accuracy."""
 LEAST_SPLIT_WORK = 1 << 26
 """Multiplications in float32 that repay the launches which the pieces take."""
 
@@ -46,7 +46,7 @@ def _route(operation: str, conv: Convolution, gpu: Device) -> tuple[Callable[[],
     pays = dtype != FLOAT32 or conv.tf32 or (short and conv.result.size * depth >= LEAST_SPLIT_WORK)
     if hopper and pays and (channels > FEW_CHANNELS or by_rows(conv)) and implicit.takes(conv):
         return partial(implicit.plan, conv, gpu), implicit.room(conv)
-    return partial(columns.plan, operation, conv, gpu), columns.room(conv)
+    return partial(columns.plan, operation, conv, gpu), columns.room(conv, gpu)
 
 
 def plan(operation: str, gpu: Device, conv: Convolution) -> Gemm:

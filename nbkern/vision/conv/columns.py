@@ -3,10 +3,11 @@
 import math
 from functools import partial
 
-from nbkern.dtypes import HALVES
+from nbkern.dtypes import HALVES, computed_as
+from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg.choice import choose
-from nbkern.linalg.problem import B, Gemm, Planner, by_columns, transposed, turned
-from nbkern.linalg.stacks import as_batch
+from nbkern.linalg.problem import B, Gemm, Planner, by_columns, pitch, transposed, turned
+from nbkern.linalg.stacks import as_batch, single
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, dense_layout, is_channels_last, layout
@@ -45,14 +46,30 @@ def _shape(conv: Convolution) -> Shape:
 
 
 def in_place(conv: Convolution) -> Layout | None:
-    """x as the matrices, if it is them."""
+    """x as the matrices, if it is them and their rows do not overlap."""
     image, group, pixels, depth = _digits(conv)
     lengths, steps, *_ = zip(*((image, group) if _per_image(conv) else (group, image)), *pixels, *depth, strict=True)
-    return None if conv.padded else reshaped(layout(lengths, steps, conv.x.dtype, conv.x.phase), *_shape(conv))
+    a = None if conv.padded else reshaped(layout(lengths, steps, conv.x.dtype, conv.x.phase), *_shape(conv))
+    return a if a and any(pitch(single(each)) for each in (a, transposed(a))) else None
 
 
-def room(conv: Convolution) -> int:
-    return 0 if in_place(conv) else math.prod(_shape(conv)) * conv.x.dtype.itemsize + conv.result.nbytes
+def _ours(conv: Convolution, gpu: Device) -> bool:
+    """Convolutions' products are thin, and on those the warp-specialized kernel was measured faster than cuBLAS."""
+    return gpu.has_wgmma and conv.result.dtype in HALVES
+
+
+def room(conv: Convolution, gpu: Device) -> int:
+    """It counts what the product may copy, and the sums that cuBLAS leaves for a second pass."""
+    a, dtype = in_place(conv), conv.result.dtype
+    aligned = (
+        a
+        and a.dtype == dtype
+        and math.gcd(a.phase, *(step for step in a.strides if step != dtype.itemsize)) % PACK_BYTES == 0
+    )
+    matrices = 0 if aligned else stand_in(dense_layout(_shape(conv), dtype), dtype, _per_image(conv), aligned=True).high
+    stand_ins = sum(each.nbytes for each in conv.unlike_matrices(_per_image(conv)).values())
+    second_pass = not _ours(conv, gpu) and bool(conv.bias or conv.residual or conv.activation)
+    return matrices + stand_ins + second_pass * conv.result.size * computed_as(dtype).itemsize
 
 
 def _weights(conv: Convolution) -> Layout | None:
@@ -63,9 +80,7 @@ def _weights(conv: Convolution) -> Layout | None:
 
 def plan(operation: str, conv: Convolution, gpu: Device) -> Gemm:
     copied = {} if _weights(conv) else {B: dense_layout(conv.weight.shape, conv.weight.dtype, _order(conv))}
-    # Convolutions' products are thin, and ours was measured faster on those.
-    backend = "nbkern" if gpu.has_wgmma and conv.result.dtype in HALVES else "auto"
-    planner = partial(as_batch, planner=partial(choose, operation, backend, None, gpu))
+    planner = partial(as_batch, planner=partial(choose, operation, "nbkern" if _ours(conv, gpu) else "auto", None, gpu))
     return through(conv, conv.unlike_matrices(_per_image(conv)) | copied, partial(_on_matrices, planner, gpu))
 
 

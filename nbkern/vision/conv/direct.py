@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numba import cuda
 
-from nbkern.dtypes import computed_as
+from nbkern.dtypes import FLOAT32, computed_as
 from nbkern.intrinsics.barriers import take_turn
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import divisor
+from nbkern.intrinsics.numbers import added
 from nbkern.intrinsics.records import Divisor, Int32, record_type
 from nbkern.intrinsics.unroll import flatten, folded, repeat, stay_rolled
 from nbkern.linalg.epilogue import called_off
@@ -33,6 +34,8 @@ MOST_TAPS, MOST_STRIDE = 7, 2
 """Down a window whose rows are unrolled, so that the windows of a strip share their pixels."""
 MOST_DEEP_TAPS = 3
 """Down a window for which there are registers to load a pack of a group's channels."""
+RUN = 96
+"""Terms that float32 can add up in turn, within its accuracy even if they are all alike."""
 MOST_BLOCKS = 1 << 20
 _FILTERS_INNERMOST = 2, 3, 1, 0
 
@@ -50,6 +53,8 @@ class Variant(NamedTuple):
     rows: int
     taps: int
     stride: int
+    staged: bool
+    """Whether runs of terms are summed by themselves."""
 
 
 class _Grid(NamedTuple):
@@ -83,8 +88,8 @@ def _launch(pack: int, depthwise: bool, loaded: int, weighed: int, most_blocks: 
     rows = 1 if down.outputs == 1 else ROWS if pack > 1 or down.outputs <= ROWS else LONE_ROWS
     if loaded > 1 or pack == 1:  # the pixels take more registers than the sums
         rows = -(-rows // stride)
-    inner = is_channels_last(result)
-    variant = Variant(x.dtype, weight.dtype, ending, inner, depthwise, loaded, weighed, rows, taps, stride)
+    inner, staged = is_channels_last(result), result.dtype == FLOAT32 and math.prod(weight.shape[1:]) > 2 * RUN
+    variant = Variant(x.dtype, weight.dtype, ending, inner, depthwise, loaded, weighed, rows, taps, stride, staged)
 
     (images, channels, _, columns), strips = result.shape, -(-down.outputs // rows)
     lengths = (channels // pack, columns, strips) if inner else (columns, strips, channels // pack)
@@ -97,7 +102,7 @@ def _launch(pack: int, depthwise: bool, loaded: int, weighed: int, most_blocks: 
 
 @lru_cache(maxsize=256)
 def _kernel(variant: Variant) -> Kernel:
-    x_type, weight_type, ending, inner, depthwise, loaded, weighed, rows, taps, stride = variant
+    x_type, weight_type, ending, inner, depthwise, loaded, weighed, rows, taps, stride, staged = variant
     summed, pack, lines = ending.epilogue.summed, ending.epilogue.together, (rows - 1) * stride + taps
     read_x, decode_x = pixels.reader(x_type, summed, (0,), loaded, 0)
     read_weights, decode_weights = pixels.reader(weight_type, summed, tuple(range(0, pack, weighed)), weighed, 0)
@@ -126,7 +131,7 @@ def _kernel(variant: Variant) -> Kernel:
         weights = load_weights(weight_lines(at + deep * weight.channel, weight.row), weight.image)
         return add_rows(sums, each_row, values, weights, deep)
 
-    add_channels = folded(add_channel)
+    add_channels, combine, turns = folded(add_channel), repeat(added, 2), RUN // (taps * depth)
 
     @device
     def convolve(words: Any, source: Any, weight: Any, down: Any, across: Any, grid: Any, place: Any) -> Any:
@@ -135,6 +140,7 @@ def _kernel(variant: Variant) -> Kernel:
         first = channel if depthwise else i32(split(channel, grid.group_outputs)[0] * grid.group_inputs)
         start = words[A] + far(image, source.image) + far(first, source.channel)
         sums, filters, c, j, i = zeros, words[B] + far(channel, weight.image), i32(0), i32(0), i32(0)
+        totals, left_in_run = zeros, i32(turns)
         while c < grid.group_inputs:
             stay_rolled()
             y, x = i32(top + j * down.dilation), i32(left + i * across.dilation)
@@ -143,11 +149,14 @@ def _kernel(variant: Variant) -> Kernel:
             values = load_x(each_line, x_lines(at, far(grid.row_step, source.row)), y, grid.row_step, height)
             taps_at = filters + far(c, weight.channel) + far(j, weight.row) + far(i, weight.column)
             sums, i = add_channels(sums, each_depth, values, taps_at, weight), i32(i + 1)
+            left_in_run = i32(left_in_run - 1)
+            if staged and left_in_run == 0:
+                totals, sums, left_in_run = combine(totals, sums), zeros, i32(turns)
             if i == across.taps:
                 i, j = i32(0), i32(j + taps)
                 if j == down.taps:
                     j, c = i32(0), i32(c + depth)
-        return sums
+        return combine(totals, sums) if staged else sums
 
     @cuda.jit
     def direct_convolution(

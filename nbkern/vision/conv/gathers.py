@@ -9,7 +9,7 @@ from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg.hopper.config import LONGEST_SIDE
 from nbkern.linalg.hopper.gather import Gather, course
 from nbkern.memory.layout import Layout, Shape, dense_strides, is_channels_last, layout
-from nbkern.vision.conv.convolution import CHANNELS_LAST, PLANAR, Convolution, permuted
+from nbkern.vision.conv.convolution import CHANNELS_LAST, PLANAR, Convolution, permuted, reshaped
 
 BOX_COSTS = {128: 1.0, 64: 0.6, 32: 0.4}
 """By its width in bytes."""
@@ -42,13 +42,18 @@ def by_taps(conv: Convolution, itemsize: int) -> Gather:
     return Gather(permuted(conv.x, CHANNELS_LAST), down, across, run, box_for(run, itemsize, grouped), 0, run * grouped)
 
 
+def by_pixels(images: Layout) -> Layout | None:
+    """As `(N, pixels, C)`."""
+    count, channels, rows, columns = images.shape
+    return reshaped(permuted(images, CHANNELS_LAST), count, rows * columns, channels)
+
+
 def of_filters(conv: Convolution, box: int) -> Gather:
-    """Each is an image with one window, so that a tap's last box ends in zeros, as x's does."""
-    filters, run, rows, columns = conv.weight.shape
-    down, across = course(1, 1, 0, rows, 1), course(1, 1, 0, columns, 1)
-    return Gather(
-        permuted(conv.weight, CHANNELS_LAST), down, across, run, box, filters // conv.groups * (conv.groups > 1)
-    )
+    """For a weight that is `by_pixels`. A tap's last box ends in zeros, as x's does."""
+    (filters, run, rows, columns), taps = conv.weight.shape, by_pixels(conv.weight)
+    assert taps
+    down, across = course(1, 1, 0, rows, 0), course(1, 1, 0, columns, 0)
+    return Gather(taps, down, across, run, box, filters // conv.groups * (conv.groups > 1))
 
 
 def by_rows(conv: Convolution) -> tuple[Gather, Shape] | None:

@@ -13,7 +13,7 @@ from nbkern.memory.layout import Layout, Shape, dense_layout, layout
 from nbkern.runtime.devices import Device
 from nbkern.vision.conv import direct
 from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution, permuted, reshaped
-from nbkern.vision.conv.gathers import by_rows, by_taps, in_boxes, of_filters, readable
+from nbkern.vision.conv.gathers import by_pixels, by_rows, by_taps, in_boxes, of_filters, readable
 
 LEAST_PIXELS = 512
 """Of an image that has tiles to itself. The results of smaller ones are stored channels-last first."""
@@ -33,7 +33,7 @@ def _windows(conv: Convolution) -> tuple[Gather, Shape]:
 
 def takes(conv: Convolution) -> bool:
     windows, _ = _windows(conv)
-    return bool(windows.box) and windows.fits and (bool(by_rows(conv)) or of_filters(conv, windows.box).fits)
+    return bool(windows.box) and windows.fits
 
 
 def _flat(conv: Convolution, order: Shape) -> Layout | None:
@@ -51,9 +51,8 @@ def _per_image(conv: Convolution) -> bool:
 
 def _as_lines(images: Layout) -> Layout | None:
     """As a batch of matrices of pixels by channels."""
-    pixels = permuted(images, CHANNELS_LAST)
-    count, rows, columns, channels = pixels.shape
-    return reshaped(pixels, count, rows * columns, channels) or reshaped(pixels, count * rows, columns, channels)
+    count, channels, rows, columns = images.shape
+    return by_pixels(images) or reshaped(permuted(images, CHANNELS_LAST), count * rows, columns, channels)
 
 
 def _stand_ins(conv: Convolution) -> dict[int, Layout]:
@@ -64,7 +63,7 @@ def _stand_ins(conv: Convolution) -> dict[int, Layout]:
     for place, each in (A, conv.x), (B, conv.weight):
         if _in_pieces(conv):
             stand_ins |= {} if _as_lines(each) else {place: dense_layout(each.shape, each.dtype, CHANNELS_LAST)}
-        elif each.dtype != dtype or not readable(permuted(each, CHANNELS_LAST)):
+        elif each.dtype != dtype or not readable(permuted(each, CHANNELS_LAST)) or (place == B and not by_pixels(each)):
             stand_ins[place] = in_boxes(each.shape, dtype)
     return stand_ins
 
@@ -103,7 +102,8 @@ def _multiply(gpu: Device, conv: Convolution, pieces: tuple[int, ...] = (1, 1), 
     a, weights = (dense_layout((batch, lines, windows.depth), conv.x.dtype) for lines in (pixels, filters))
     reread = (conv.down.stride, conv.across.stride, conv.groups, pieces[A]) == (1, 1, 1, 1) and conv.x.dense
     windows = windows._replace(batch_lines=pixels * per_image, streamed=conv.x.nbytes * reread)
-    gathered: Gather | None = of_filters(conv, windows.box)
     if flat and flat.shape[2] == windows.depth and (conv.groups == 1 or pieces[B] == 1):
         weights, gathered = layout(weights.shape, flat.strides, flat.dtype, 0), None
+    else:
+        gathered = of_filters(conv, windows.box)
     return dense.on_usable(None, gpu, conv.product(a, transposed(weights), outputs), pieces, unit, (windows, gathered))
