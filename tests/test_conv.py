@@ -174,6 +174,12 @@ def test_a_result_too_large_for_the_gpu():
         nk.conv2d(nk.zeros((1, 1, 1)), nk.zeros((1, 1, 1, 1)), padding=1 << 22)
 
 
+def test_planes_and_some_channels_of_a_wider_weight(monkeypatch):
+    """The channels-last copy of x has whole rows of windows to gather, and the weight has not."""
+    take_route(monkeypatch, "implicit")
+    convolve(noise((2, 16, 3, 4), "float16"), nk.to_device(channels_last(noise((8, 32, 2, 2), "float16")))[:, :16])
+
+
 def test_no_channels_leave_the_terms():
     convolve(np.zeros((2, 0, 3, 3), "f4"), np.zeros((4, 0, 2, 2), "f4"), bias=noise(4), activation="relu")
     assert nk.conv2d(noise((2, 3, 3, 3)), np.zeros((0, 3, 2, 2), "f4")).shape == (2, 0, 2, 2)

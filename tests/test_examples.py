@@ -73,7 +73,8 @@ def test_photographs_get_labels_and_other_files_are_skipped(tmp_path, capsys):
     saved_model(tmp_path, weights | {f"bn1.{name}": each for name, each in statistics.items()}, recipe)
     (labels := tmp_path / "labels.json").write_text(json.dumps({"id2label": dict(enumerate(("cat", "cup", "cow")))}))
     grey = np.random.default_rng(0).integers(256, size=(6, 9), dtype="u1")
-    Image.fromarray(grey).save(photograph := tmp_path / "grey.png")
+    (tmp_path / "album").mkdir()
+    Image.fromarray(grey).save(photograph := tmp_path / "album/grey.png")
 
     x = vision.preprocess([np.dstack([grey] * 3)], 5, crop=4, mean=0.5, std=0.25, mode="bicubic")
     scale, shift, mean, variance = (each[:, None, None] for each in statistics.values())
@@ -81,7 +82,7 @@ def test_photographs_get_labels_and_other_files_are_skipped(tmp_path, capsys):
     want = reference.softmax(weights["fc.weight"] @ x.max((2, 3)).clip(0)[0] + weights["fc.bias"])
 
     main, options = runpy.run_path(str(CLASSIFY))["main"], ["--weights", tmp_path, "--labels", labels, "--top", 1]
-    assert main([*map(str, (labels, photograph, tmp_path / "absent.jpg", *options, "--dtype", "float32"))]) == 1
+    assert main([*map(str, (labels, photograph.parent, tmp_path / "absent.jpg", *options, "--dtype", "float32"))]) == 1
     printed = capsys.readouterr()
     assert printed.out.split() == [str(photograph), f"{want.max():.1%}", ("cat", "cup", "cow")[want.argmax()]]
     assert re.findall(r"skipped: cannot read .*/(\S+) as", printed.err) == ["labels.json", "absent.jpg"]

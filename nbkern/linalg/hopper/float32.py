@@ -61,12 +61,12 @@ class Split(NamedTuple):
     """The bytes from a piece to the next."""
 
     @property
-    def count(self) -> int:  # type: ignore[override]
+    def pieces(self) -> int:
         return _FEWER_PIECES.get(self.source.dtype, PIECES)
 
     @property
     def room(self) -> int:
-        return (self.count - 1) * self.apart + self.first.high + -self.first.high % PACK_BYTES
+        return (self.pieces - 1) * self.apart + self.first.high + -self.first.high % PACK_BYTES
 
     def launch(self) -> Launch:
         """It takes the source, the room and the flag."""
@@ -75,7 +75,7 @@ class Split(NamedTuple):
         packed = in_packs(source, min(_RUN, PACK_BYTES // source.dtype.itemsize))
         bundle = _BUNDLE if by_columns(source) else 1
         to, blocks = (*self.first.strides[:2], self.apart), -(-(lines + bundle - 1) * runs // _THREADS)
-        return _kernel(source.dtype, self.count, packed, bundle).configure(
+        return _kernel(source.dtype, self.pieces, packed, bundle).configure(
             blocks, _THREADS, source.strides, to, divisor(runs), divisor(rows), lines, columns
         )
 
@@ -85,7 +85,7 @@ def _split_of(lines: Layout) -> Split:
     source = transposed(lines) if by_columns(lines) else lines
     one = stand_in(source, BFLOAT16, aligned=True)
     split = Split(source, one, one.shape[1] * one.strides[1])
-    return split._replace(first=layout(one.shape, (split.count * one.strides[0], *one.strides[1:]), BFLOAT16, 0))
+    return split._replace(first=layout(one.shape, (split.pieces * one.strides[0], *one.strides[1:]), BFLOAT16, 0))
 
 
 def _lines(problem: Problem, place: int) -> Layout:
@@ -125,7 +125,7 @@ def in_pieces(places: Places, on_pieces: Callable[..., Gemm], as_given: Planner,
 def after_splitting(splits: Sequence[Split], on_pieces: Callable[[tuple[int, ...], float], Gemm], exact: Gemm) -> Gemm:
     """Of the first operands. `exact` gets them as they are, and a guard."""
     rooms, splitters = [each.room for each in splits], [each.launch() for each in splits]
-    fast = on_pieces(tuple(each.count for each in splits), float(RAISED) ** -len(splits))
+    fast = on_pieces(tuple(each.pieces for each in splits), float(RAISED) ** -len(splits))
 
     def gemm(*words: int) -> None:
         pieces, flag = [*map(Allocation, rooms)], zeroed(_FLAG)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
-from nbkern.dtypes import FLOATS, Kind, as_dtype, computed_as, promote
+from nbkern.dtypes import FLOATS, Kind, as_dtype, promote
 from nbkern.elementwise.cast import caster, converted
 from nbkern.elementwise.engine import Map
 from nbkern.elementwise.formulas import builtin, formula_body
@@ -25,9 +25,9 @@ from nbkern.runtime.formula import Formula
 from nbkern.vision.clip import panels, tiles
 from nbkern.vision.clip.panels import Panels, Scale, multiply, new
 
-_LARGEST_SLOPE, _NO_MISS = 2.0**14, 1e-25
-"""The slopes get a unit in which the largest of the own ones is the former. No other is over twice that, and float16
-then keeps all that matter."""
+_LARGEST_SLOPE = 2.0**14
+"""Of the own ones, in the slopes' unit. No other is over twice that, and float16 then keeps all that matter."""
+_NO_MISS = 1e-25
 
 
 def _gap(a: Any, b: Any) -> Any:
@@ -100,18 +100,10 @@ def _own_slopes(route: Panels, others: Array, own: Array) -> tuple[Array, Array]
 
 def _differentiate(route: Panels, others: Array, own: Array, grad_scale: Scale, gradients: list[Array]) -> None:
     call, a, b, held, (of_a, of_b, of_scale) = route.call, route.a, route.b, route.held, gradients
-    wholes, (own_slopes, factors), cuts = (
-        new(held, *others.shape),
-        _own_slopes(route, others, own),
-        _cuts(len(own), panels.SIDE),
-    )
+    (own_slopes, factors), cuts = _own_slopes(route, others, own), _cuts(len(own), panels.SIDE)
+    wholes, for_b, for_scale = new(held, *others.shape), new(held, *b.shape), new(held, len(cuts), len(cuts))
+    unit, share = factors[1, ...], 1 / others.size
     _JOINED.run((others, own), (wholes,))
-    for_b, for_scale, unit, share = (
-        new(held, *b.shape),
-        new(held, len(cuts), len(cuts)),
-        factors[1, ...],
-        1 / others.size,
-    )
     for i, rows in enumerate(cuts):
         for_a = new(held, *a[rows].shape)
         for j, columns in enumerate(cuts):
@@ -146,10 +138,9 @@ def clip_loss(
     """
     call = Call("clip_loss")
     a, b = call.input("a", a), call.input("b", b)
-    held_as("clip_loss", "a", a.dtype), held_as("clip_loss", "b", b.dtype)
+    held = promote((held_as("clip_loss", "a", a.dtype), held_as("clip_loss", "b", b.dtype)))
     if a.ndim != 2 or a.shape != b.shape:
         raise ValueError(f"clip_loss: a has shape {a.shape} and b has shape {b.shape}; it takes (N, D) for both")
-    held = computed_as(promote((a.dtype, b.dtype)))
     factors = [call.factor("logit_scale", logit_scale), call.factor("grad_scale", grad_scale)]
     reads, number = [a, b, *(each for each in factors if isinstance(each, Array))], dense_layout((), held)
     if return_grad:

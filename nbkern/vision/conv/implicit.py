@@ -83,8 +83,10 @@ def _split(images: Layout) -> tuple[Split, Layout]:
 
 
 def plan(conv: Convolution, gpu: Device) -> Gemm:
-    """For one that it `takes`."""
-    return through(conv, _stand_ins(conv), partial(_splitting if _in_pieces(conv) else _multiply, gpu))
+    """For one that it `takes`. A copy of x may be gathered in another way, which asks more of the weight."""
+    if stand_ins := _stand_ins(conv):
+        return through(conv, stand_ins, partial(plan, gpu=gpu))
+    return (_splitting if _in_pieces(conv) else _multiply)(gpu, conv)
 
 
 def _splitting(gpu: Device, conv: Convolution) -> Gemm:
