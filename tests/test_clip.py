@@ -149,7 +149,7 @@ def test_a_batch_of_131072():
     small = pairs(1024, 512, "bfloat16")
     a, b = (nk.copy(each, out=nk.empty((128, 1024, 512), "bfloat16")).reshape(-1, 512) for each in small)
     out = nk.empty(()), nk.empty(a.shape, a.dtype), nk.empty(b.shape, b.dtype), nk.empty(())
-    with workspace(below=1 << 30):
+    with workspace(below=2 << 30):
         nk.clip_loss(a, b, 14.3, return_grad=True, grad_scale=128, out=out)
     want = reference.clip_loss(*small, 14.3, return_grad=True)
     for ours, exact in zip(

@@ -60,7 +60,7 @@ def test_sweep(monkeypatch, route, share):
         {"implicit": implicit, "columns": columns, "direct": direct, "few channels": few_channels}[route],
     )
     plan = module.plan
-    monkeypatch.setattr(module, "plan", lambda *given: taken.add(seed) or plan(*given))
+    monkeypatch.setattr(module, "plan", lambda *given, **more: taken.add(seed) or plan(*given, **more))
     for seed in itertools.takewhile(lambda _: len(taken) < (10 if SIMULATED else 25), range(100)):
         random, kind = np.random.default_rng([share, seed]), seed if SIMULATED else share
         dtypes = {"implicit": FLOATS[:3], "few channels": FLOATS[1:3]}.get(route, FLOATS)
@@ -156,6 +156,7 @@ def test_in_parts(monkeypatch, route, shape):
 def test_workspace_is_bounded(monkeypatch, shape, filters, residual):
     take_route(monkeypatch, "columns")
     monkeypatch.setattr(choice, "MOST_WORKSPACE", 2000)
+    monkeypatch.setattr(columns, "_ours", lambda conv, gpu: True)  # cuBLAS has a workspace of its own
     arrays = [each and nk.to_device(channels_last(noise(each, "float16"))) for each in (shape, filters, residual)]
     want, sizes, allocate = reference.conv2d(*arrays[:2], residual=arrays[2]), [], Allocation.__init__
     out = nk.empty(want.shape, "float16", channels_last=True)
