@@ -2,6 +2,8 @@
 
 from functools import lru_cache
 
+import numpy as np
+
 from nbkern.dispatch.call import Call
 from nbkern.dtypes import FLOAT32, HALVES
 from nbkern.elementwise.factor import Factor
@@ -10,8 +12,8 @@ from nbkern.linalg.hopper.config import LONGEST_SIDE, GemmConfig
 from nbkern.linalg.problem import Gemm, Problem, addressable, transposed
 from nbkern.linalg.stacks import single
 from nbkern.linalg.stand_ins import stand_in
-from nbkern.memory.array import Array, allocate, packed
-from nbkern.memory.layout import Layout, layout
+from nbkern.memory.array import Array, copy_into
+from nbkern.memory.layout import Layout, dense_layout, layout
 from nbkern.runtime.devices import Device
 from nbkern.vision.clip import finishers
 from nbkern.vision.clip.panels import Panels, Partials, Scale, new
@@ -25,8 +27,14 @@ def takes(a: Array, b: Array) -> bool:
     return a.dtype == b.dtype and a.dtype in HALVES and 0 < a.shape[1] < LONGEST_SIDE
 
 
+def _new_aligned(dtype: np.dtype, *shape: int) -> Array:
+    """The last row has its padding too, since cuBLAS reads an odd last element as part of a pair."""
+    pitch = stand_in(dense_layout(shape, dtype), dtype, aligned=True).strides[0]
+    return new(dtype, shape[0], pitch // dtype.itemsize)[:, : shape[1]]
+
+
 def _aligned(x: Array) -> Array:
-    return x if addressable(single(x.layout)) else packed(x, stand_in(x.layout, x.dtype, aligned=True))
+    return x if addressable(single(x.layout)) else copy_into(_new_aligned(x.dtype, *x.shape), x)
 
 
 @lru_cache(maxsize=256)
@@ -64,7 +72,7 @@ class Tiles(Panels):
     def slopes(
         self, a: Array, b: Array, rows: Array, columns: Array, own: Array | None, factors: Array
     ) -> tuple[Array, Array]:
-        slopes = allocate(stand_in(a.layout, self.dtype, sides=(len(a), len(b)), aligned=True))
+        slopes = _new_aligned(self.dtype, len(a), len(b))
         config, gemm = _plan(self.call.stream.device, a.layout, b.layout, slopes.layout)
         parts = new(FLOAT32, -(-len(b) // config.tile_n), len(a))
         _launch(gemm, factors[0, ...], own, a, b, slopes, parts, columns, rows)
