@@ -12,7 +12,7 @@ from numba import types
 from nbkern.intrinsics.define import Function, instruction, typed
 
 PACK_BYTES = 16
-LINE_BYTES = 128
+LINE_BYTES, SECTOR_BYTES = 128, 32
 """Of the caches."""
 GLOBAL = 1
 """The address space."""

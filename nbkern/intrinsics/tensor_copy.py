@@ -13,7 +13,7 @@ from numba import types
 
 from nbkern.intrinsics.barriers import simulated_barrier
 from nbkern.intrinsics.block import this_thread
-from nbkern.intrinsics.define import Function, instruction, typed
+from nbkern.intrinsics.define import Function, device, instruction, typed
 
 MAP_BYTES = 128
 WIDEST_BOX = 128
@@ -88,6 +88,10 @@ def _places(shared: int, of: TensorMap | WindowMap) -> np.ndarray:
 def swizzled(address: Any, width: Any) -> Any:
     """Where a byte of a box really is. Its row shuffles the 16-byte units, so that a column lies in all banks."""
     return address ^ (address >> 3 & width - 16)
+
+
+swizzle = device(swizzled)
+"""The same, for kernels."""
 
 
 def _multicast_twin(shared: int, source: Any, barrier: int, *given: int) -> None:

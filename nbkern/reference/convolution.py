@@ -4,11 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.reference.operations import bias_add, contrastive_loss, matmul
-
-
-def _wide(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(np.float64)
+from nbkern.reference.operations import bias_add, contrastive_loss, matmul, wide
 
 
 @np.errstate(all="ignore")
@@ -16,7 +12,7 @@ def conv2d(
     x: Any, weight: Any, bias: Any = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1, *,
     activation: Any = None, residual: Any = None, precision: str = "float32",
 ) -> np.ndarray:  # fmt: skip
-    x, weight = _wide(x), _wide(weight)
+    x, weight = wide(x), wide(weight)
     (filters, channels, *taps), strides, gaps = weight.shape, np.resize(stride, 2), np.resize(dilation, 2)
     extents = (np.array(taps) - 1) * gaps + 1
     totals = (extents - 1) * (padding == "same") if isinstance(padding, str) else 2 * np.resize(padding, 2)
@@ -26,7 +22,7 @@ def conv2d(
     (*batch, _, rows, columns, _, _), depth = windows.shape, channels * taps[0] * taps[1]
     unfolded = np.moveaxis(windows, (-4, -3), (-2, -1)).reshape(*batch, groups, depth, rows * columns)
     total = matmul(weight.reshape(groups, filters // groups, depth), unfolded).reshape(*batch, filters, rows, columns)
-    total = total if residual is None else total + _wide(residual)
+    total = total if residual is None else total + wide(residual)
     return bias_add(total, np.zeros(filters) if bias is None else bias, -3, activation)
 
 
@@ -37,11 +33,11 @@ def patch_embed(images: Any, weight: Any, bias: Any = None) -> np.ndarray:
 
 @np.errstate(all="ignore")
 def clip_loss(a: Any, b: Any, logit_scale: Any, *, return_grad: bool = False, grad_scale: Any = 1) -> Any:
-    a, b, scale = _wide(a), _wide(b), _wide(logit_scale)
+    a, b, scale = wide(a), wide(b), wide(logit_scale)
     products = a @ b.T
     (rows, by_rows), (columns, by_columns) = (
         contrastive_loss(scale.item() * each, reduction="mean", return_grad=True) for each in (products, products.T)
     )
-    loss, slope = (rows + columns) / 2, (by_rows + by_columns.T) / 2 * _wide(grad_scale).item()
+    loss, slope = (rows + columns) / 2, (by_rows + by_columns.T) / 2 * wide(grad_scale).item()
     gradients = scale.item() * slope @ b, scale.item() * slope.T @ a, (slope * products).sum().reshape(scale.shape)
     return (loss, *gradients) if return_grad else loss

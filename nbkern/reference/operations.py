@@ -9,12 +9,12 @@ import numpy as np
 from nbkern.dtypes import FLOAT64
 
 
-def _wide(x: Any) -> np.ndarray:
+def wide(x: Any) -> np.ndarray:
     return np.asarray(x).astype(FLOAT64)
 
 
 def _in_float64(function: Callable[..., Any]) -> Callable[..., Any]:
-    return np.errstate(all="ignore")(lambda *operands: function(*map(_wide, operands)))
+    return np.errstate(all="ignore")(lambda *operands: function(*map(wide, operands)))
 
 
 def _arithmetic(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,9 +76,9 @@ def matmul(
     **how: Any,
 ) -> np.ndarray:
     """`out` is only read. `how` takes the keywords that do not change the definition."""
-    total = _wide(alpha) * (_wide(a) @ _wide(b))
-    for term in (beta * _wide(out) if beta else None, bias, residual):
-        total = total if term is None else total + _wide(term)
+    total = wide(alpha) * (wide(a) @ wide(b))
+    for term in (beta * wide(out) if beta else None, bias, residual):
+        total = total if term is None else total + wide(term)
     return _activate(activation, total)
 
 
@@ -90,7 +90,7 @@ def _total(function: Callable[..., Any]) -> Callable[..., Any]:
     @np.errstate(all="ignore")
     def apply(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
         axis = tuple(axis) if isinstance(axis, list) else axis
-        return function(x if np.asarray(x).dtype.kind in "iub" else _wide(x), axis=axis, keepdims=keepdims)
+        return function(x if np.asarray(x).dtype.kind in "iub" else wide(x), axis=axis, keepdims=keepdims)
 
     return apply
 
@@ -100,12 +100,12 @@ sum, mean, max, argmax = _total(np.sum), _total(np.mean), _total(np.max), _total
 
 def _bounded(x: Any) -> np.ndarray:
     """With infinity as a number that dwarfs the rest, which gives a function's limit."""
-    return np.nan_to_num(_wide(x), nan=np.nan, posinf=1e150, neginf=-1e150)
+    return np.nan_to_num(wide(x), nan=np.nan, posinf=1e150, neginf=-1e150)
 
 
 @np.errstate(all="ignore")
 def _log_softmax(x: Any, axis: int) -> np.ndarray:
-    x = np.where(_wide(x) == np.inf, 1e150, _wide(x))
+    x = np.where(wide(x) == np.inf, 1e150, wide(x))
     if not x.size:
         return x
     below = x - x.max(axis, keepdims=True)
@@ -121,7 +121,7 @@ def softmax(x: Any, axis: int = -1) -> np.ndarray:
 @np.errstate(all="ignore")
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6) -> np.ndarray:
     x = _bounded(x)
-    return x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * _wide(1 if weight is None else weight)
+    return x / np.sqrt((x * x).sum(-1, keepdims=True) / x.shape[-1] + eps) * wide(1 if weight is None else weight)
 
 
 @np.errstate(all="ignore")
@@ -129,19 +129,19 @@ def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) 
     x = _bounded(x)
     for _ in range(2):  # the second removes the rounding error of the first
         x = x - x.sum(-1, keepdims=True) / x.shape[-1]
-    return rms_norm(x, weight, eps) + _wide(0 if bias is None else bias)
+    return rms_norm(x, weight, eps) + wide(0 if bias is None else bias)
 
 
 @np.errstate(all="ignore")
 def mse_grad(y: Any, target: Any, *, grad_scale: Any = 1) -> tuple[np.ndarray, np.ndarray]:
-    error = _wide(y) - _wide(target)
-    return (error * error).sum(), 2 * error * _wide(grad_scale)
+    error = wide(y) - wide(target)
+    return (error * error).sum(), 2 * error * wide(grad_scale)
 
 
 def _reduced(losses: Any, gradient: Any, count: Any, reduction: str, return_grad: bool, grad_scale: Any) -> Any:
-    count = _wide(count if reduction == "mean" else 1)
+    count = wide(count if reduction == "mean" else 1)
     loss = losses if reduction == "none" else losses.sum() / count
-    return (loss, gradient * _wide(grad_scale) / (count or 1)) if return_grad else loss
+    return (loss, gradient * wide(grad_scale) / (count or 1)) if return_grad else loss
 
 
 @np.errstate(all="ignore")
@@ -178,7 +178,7 @@ def sigmoid_focal_loss(
     return_grad: bool = False,
     grad_scale: Any = 1,
 ) -> Any:
-    x, t = _bounded(logits), _wide(targets)
+    x, t = _bounded(logits), wide(targets)
     p, not_p = sigmoid(x), sigmoid(-x)
     entropy, miss = t * np.logaddexp(0, -x) + (1 - t) * np.logaddexp(0, x), t * not_p + (1 - t) * p
     focus = miss**gamma * (alpha * t + (1 - alpha) * (1 - t) if alpha >= 0 else 1)
@@ -188,4 +188,4 @@ def sigmoid_focal_loss(
 
 
 def global_norm(arrays: Any) -> np.ndarray:
-    return np.sqrt(np.sum([np.square(_wide(each)).sum() for each in arrays]))
+    return np.sqrt(np.sum([np.square(wide(each)).sum() for each in arrays]))

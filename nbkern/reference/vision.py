@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.reference.operations import wide
+
 ROI_TOLERANCE = 5e-5
 """For float32 images of up to 300 pixels a side, since the samples are located in float32, as torchvision's are."""
 
@@ -20,7 +22,7 @@ def _two(value: Any) -> tuple[Any, Any]:
 
 @np.errstate(all="ignore")
 def _filtered(x: Any, down: Taps, across: Taps, combine: Callable[..., Any] = np.sum, start: float = 0) -> np.ndarray:
-    x = np.asarray(x).astype(np.float64)
+    x = wide(x)
     for taps in down, across:
         used = [{pixel: weight for pixel, weight in each.items() if weight} for each in taps]
         lines = [combine(x[..., list(each), :] * np.c_[list(each.values())], -2, initial=start) for each in used]
@@ -71,7 +73,7 @@ def interpolate(
 
 @np.errstate(all="ignore")
 def normalize(x: Any, mean: Any, std: Any) -> np.ndarray:
-    mean, std = (np.asarray(each).astype(np.float64).reshape(-1, 1, 1) for each in (mean, std))
+    mean, std = (wide(each).reshape(-1, 1, 1) for each in (mean, std))
     return (x.astype(np.float64) - mean) / std
 
 
@@ -156,7 +158,7 @@ def roi_align(
     """For `(N, C, H, W)` and `(K, 5)`."""
     (rows, columns), (height, width) = _two(output_size), x.shape[2:]
     result = np.empty((len(boxes), x.shape[1], rows, columns))
-    for i, (image, *corners) in enumerate(np.asarray(boxes).astype(np.float64)):
+    for i, (image, *corners) in enumerate(wide(boxes)):
         left, top, right, bottom = np.array(corners) * spatial_scale - aligned / 2
         down = _bins(top, bottom, rows, height, sampling_ratio, aligned)
         result[i] = _filtered(x[int(image)], down, _bins(left, right, columns, width, sampling_ratio, aligned))

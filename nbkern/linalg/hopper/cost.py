@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkern.dtypes import FLOAT32
+from nbkern.intrinsics.packs import SECTOR_BYTES
 from nbkern.intrinsics.tensor_copy import WIDEST_BOX
 from nbkern.intrinsics.wgmma import ROWS
 from nbkern.linalg.epilogue import Epilogue
@@ -60,7 +61,7 @@ _CACHED_ROW, _SHARED_BYTE, _STORED_ROW, _SEED, _COLD_TILE = 2.56e-3, 5.0e-6, 1.2
 """What else shows beside gathering: the L2 cache, shared memory, narrow stores, a cell's seed, and a cold start."""
 
 _MERGE, _MERGE_RATE, _MEMORY_RATE = 3, 1.6e6, 2.7e6
-_ENDLESS, _SECTOR_BYTES, _PARTS = 1e9, 32, dense_layout((1, 1, 4), FLOAT32)
+_ENDLESS, _PARTS = 1e9, dense_layout((1, 1, 4), FLOAT32)
 
 
 @cache
@@ -93,7 +94,7 @@ class _Work(NamedTuple):
 
 def _row_time(windows: Gather) -> float:
     width, step = windows.box * windows.images.dtype.itemsize, windows.images.strides[-2]
-    return _GATHERED_ROW[(step % width != 0) + (step % _SECTOR_BYTES != 0)] * WIDEST_BOX / width
+    return _GATHERED_ROW[(step % width != 0) + (step % SECTOR_BYTES != 0)] * WIDEST_BOX / width
 
 
 def _gathering(work: _Work, config: GemmConfig, products: int, busy: float) -> float:
@@ -156,7 +157,7 @@ def _time(work: _Work, config: GemmConfig, way: Exit, splits: int, seeded: bool)
 
 
 def _work(problem: Problem, promoted: bool, processors: int, gathers: Gathers) -> _Work:
-    across_sectors = any(max(each.strides[1:]) % _SECTOR_BYTES for each in (problem.a, problem.b))
+    across_sectors = any(max(each.strides[1:]) % SECTOR_BYTES for each in (problem.a, problem.b))
     size = sum(
         each.images.nbytes if each else lines.size * operand_size(problem.dtype)
         for each, lines in zip(gathers, problem[:2], strict=True)

@@ -14,7 +14,7 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t, transpose
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.shared import shared_load, shared_store
-from nbkern.intrinsics.tensor_copy import WIDEST_BOX, map_at, show_to_engine, store_box, swizzled
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX, map_at, show_to_engine, store_box, swizzle
 from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.epilogue import RESULT, SIDES, Places
 from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
@@ -26,8 +26,6 @@ FRAME_AT = 1
 """In a kernel's `given`."""
 
 RESULT_MAP = 2
-
-_swizzled = device(swizzled)
 
 
 @lru_cache(maxsize=4)  # the cost model asks for each config
@@ -90,7 +88,7 @@ def _by_hand(way: Exit) -> Function:
 
     @device
     def move(first: Any, slot: Any, offset: Any, at: Any, along: Any, left: Any) -> None:
-        write(at + first * along, read(slot + _swizzled(u32(offset + first * size), width)), first < left)
+        write(at + first * along, read(slot + swizzle(u32(offset + first * size), width)), first < left)
 
     move_row = repeat(move)
 
@@ -130,7 +128,7 @@ def sender(way: Exit) -> Function:
         down, along = first_place()
         if singly:
             down, along = along, down
-        put(places, arrange(results), u32(slots + _swizzled(u32(down * width + along * size), width)), offset)
+        put(places, arrange(results), u32(slots + swizzle(u32(down * width + along * size), width)), offset)
         move(u32(slots + offset), row, column, context)
 
     return send

@@ -13,7 +13,7 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load
-from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, swizzled
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, swizzle
 from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
 from nbkern.linalg.hopper.launch import Seeds, described
@@ -26,7 +26,7 @@ from nbkern.memory.layout import Layout
 _COLUMNS = WIDEST_BOX // 2
 """Of a box."""
 
-_swizzled, _read, _copy = device(swizzled), shared_load(unsigned(4), 1), load_box(1)
+_read, _copy = shared_load(unsigned(4), 1), load_box(1)
 
 
 def suits(config: GemmConfig, promoted: bool, splits: int, problem: Problem) -> bool:
@@ -105,7 +105,7 @@ def multiplier(config: GemmConfig, plain: Multiplier, dtype: Any) -> Multiplier:
     def seed(sums: Any, stage: Any, group: Any, step: Any) -> Any:
         g, t = g_and_t()
         row = i32(group * group_rows + (cuda.threadIdx.x >> 5 & 3) * WARP_ROWS + g)
-        at = u32(stage + _swizzled(u32(row * WIDEST_BOX + 4 * t), WIDEST_BOX))
+        at = u32(stage + swizzle(u32(row * WIDEST_BOX + 4 * t), WIDEST_BOX))
         sums = as_sums(seed_pairs(in_pairs(sums), pairs, at, step))
         sync_warp()  # one lane frees the stage for all
         return sums

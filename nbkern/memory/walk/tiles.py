@@ -17,7 +17,7 @@ from nbkern.dtypes import unsigned
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
-from nbkern.intrinsics.packs import PACK_BYTES, bits_type
+from nbkern.intrinsics.packs import PACK_BYTES, SECTOR_BYTES, bits_type
 from nbkern.intrinsics.unroll import across, regroup, repeat
 from nbkern.memory.walk.access import locator
 from nbkern.memory.walk.nest import Nest
@@ -38,7 +38,6 @@ from nbkern.runtime.kernel import Kernel, Launch
 _SQUARE, _BROAD = Tile(64, 64), Tile(128, 32)
 _THIN = Tile(256, 16), Tile(16, 256), Tile(1024, 4), Tile(4, 1024)
 _THIN_PENALTY = 1.3
-_SECTOR_BYTES = 32
 _SHARED_BYTES = 48 << 10
 
 
@@ -65,7 +64,7 @@ def _choose_tile(nest: Nest, operands: Sequence[Operand], inputs: int, axis: int
     def cost(tile: Tile) -> float:
         return -(-columns // tile.breadth) * -(-rows // tile.height) * (1 if tile is _SQUARE else _THIN_PENALTY)
 
-    tile, sector = min(_SQUARE, *_THIN, key=cost), _SECTOR_BYTES // size
+    tile, sector = min(_SQUARE, *_THIN, key=cost), SECTOR_BYTES // size
     ragged = nest.strides[inputs][0] == size and _alignment(nest, operands, inputs, 0, sector) < sector
     if tile is not _SQUARE or not ragged or columns <= 2 * _BROAD.breadth:
         return tile, 0

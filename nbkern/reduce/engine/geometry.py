@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkern.intrinsics.block import WARP
-from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.packs import PACK_BYTES, SECTOR_BYTES
 from nbkern.memory.layout import Shape
 from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine.fold import Fold
@@ -25,7 +25,6 @@ MOST_ELEMENTS = 32
 TURNS = 1, 2, 3, 4, 5, 6, 8, 12, 16
 MOST_LINES = 8
 """For each thread, across lines."""
-SECTOR = 32
 """The bytes in which the cache reads and writes. A team's accesses should cover one."""
 RAGGED_PACKS = 4
 """Times the width: with fewer packs, a team has too few threads for the elements outside them."""
@@ -119,8 +118,9 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
         beside = min(WARP, _power_of_two(nest.lengths[0] // width))
     elif ragged:
         fewest = 2 * width
-    elif fold.emit or size > SECTOR:
-        fewest = min(_power_of_two(packs + 2) // 4, SECTOR // (width * sizes[0]))  # about two packs or more for each
+    elif fold.emit or size > SECTOR_BYTES:
+        # About two packs or more for each.
+        fewest = min(_power_of_two(packs + 2) // 4, SECTOR_BYTES // (width * sizes[0]))
     if along and (fold.summary or fold.of_states):
         threads = MOST_THREADS if size >= LONG_LINE and not ragged and not fold.of_states else RESIDENT_THREADS
 

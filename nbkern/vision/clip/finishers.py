@@ -1,6 +1,6 @@
 """Epilogues of the warp-specialized kernel that reduce a tile of similarities while it is in registers."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import cuda
@@ -45,33 +45,40 @@ _read = repeat(device(lambda place, at, left: _number(_get(at + place * _SIZE, p
 _row_totals, _swap = warp_total(4), nested(shuffle_xor, 1)
 
 
-class _Share:
+class _Share(NamedTuple):
     """A thread's rows and columns of a tile, from its first of each."""
 
-    def __init__(self, config: GemmConfig) -> None:
-        self.rows = rows = tuple(ROWS * slab + half for slab in range(config.slabs) for half in (0, 8))
-        self.columns = columns = tuple(8 * (i // 2) + i % 2 for i in range(config.tile_n // 4))
-        count, warp_row, tile_n = len(columns), results.first_row(config), config.tile_n
-        places = [
-            [2 * count * (i // 2) + 4 * (j // 2) + 2 * (i % 2) + j % 2 for j in range(count)] for i in range(len(rows))
-        ]
-        self.by_rows = picked(tuple(map(tuple, places)))
-        self.as_sums = picked((tuple(np.argsort(places, axis=None).tolist()),))
+    rows: tuple[int, ...]
+    columns: tuple[int, ...]
+    by_rows: Function
+    as_sums: Function
+    locate: Function
+    write_rows: Function
 
-        @device
-        def locate(context: Any) -> Any:
-            """The first row and column, how many of each are left, and that row's own column from there."""
-            (g, t), (m, n, _) = g_and_t(), context[3][FRAME_AT][SIDES]
-            row, column = i32(warp_row(context) + g), i32(context[0][COLUMN] + 2 * t)
-            return row, column, i32(m - row), i32(n - column), i32(row - column if context[2][OWN] else _FAR)
 
-        @device
-        def write_rows(values: Any, context: Any) -> None:
-            (row, _, left, _, _), line = locate(context), u32(context[0][COLUMN]) // u32(tile_n)
-            at = context[2][OF_ROWS] + (line * context[3][FRAME_AT][SIDES][0] + row) * _SIZE
-            _write(rows, values, at, i32(left if cuda.threadIdx.x & 3 == 0 else 0))
+def _share(config: GemmConfig) -> _Share:
+    rows = tuple(ROWS * slab + half for slab in range(config.slabs) for half in (0, 8))
+    columns = tuple(8 * (i // 2) + i % 2 for i in range(config.tile_n // 4))
+    count, warp_row, tile_n = len(columns), results.first_row(config), config.tile_n
+    places = [
+        [2 * count * (i // 2) + 4 * (j // 2) + 2 * (i % 2) + j % 2 for j in range(count)] for i in range(len(rows))
+    ]
+    by_rows, as_sums = picked(tuple(map(tuple, places))), picked((tuple(np.argsort(places, axis=None).tolist()),))
 
-        self.locate, self.write_rows = locate, write_rows
+    @device
+    def locate(context: Any) -> Any:
+        """The first row and column, how many of each are left, and that row's own column from there."""
+        (g, t), (m, n, _) = g_and_t(), context[3][FRAME_AT][SIDES]
+        row, column = i32(warp_row(context) + g), i32(context[0][COLUMN] + 2 * t)
+        return row, column, i32(m - row), i32(n - column), i32(row - column if context[2][OWN] else _FAR)
+
+    @device
+    def write_rows(values: Any, context: Any) -> None:
+        (row, _, left, _, _), line = locate(context), u32(context[0][COLUMN]) // u32(tile_n)
+        at = context[2][OF_ROWS] + (line * context[3][FRAME_AT][SIDES][0] + row) * _SIZE
+        _write(rows, values, at, i32(left if cuda.threadIdx.x & 3 == 0 else 0))
+
+    return _Share(rows, columns, by_rows, as_sums, locate, write_rows)
 
 
 def _dealer(count: int, distances: tuple[int, ...]) -> Function:
@@ -92,14 +99,8 @@ def _dealer(count: int, distances: tuple[int, ...]) -> Function:
 
 def reducing(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) -> Finisher:
     """Writes `Partials`, and the own logits. Alpha is the scale. `tile_n` is a multiple of 64."""
-    share, tile_m, tile_n, team_warps = _Share(config), config.tile_m, config.tile_n, config.team_warps
-    rows, columns, by_rows, locate, write_rows = (
-        share.rows,
-        share.columns,
-        share.by_rows,
-        share.locate,
-        share.write_rows,
-    )
+    rows, columns, by_rows, _, locate, write_rows = _share(config)
+    tile_m, tile_n, team_warps = config.tile_m, config.tile_n, config.team_warps
     scaled, deal, kept = repeat(repeat(_logit)), _dealer(len(columns), _IN_A_COLUMN), columns[: len(columns) // 8]
     row_tops, column_tops = among_lanes(_greater, _IN_A_ROW), among_lanes(_greater, _IN_A_COLUMN)
 
@@ -141,9 +142,9 @@ def reducing(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) 
 
 def differentiating(config: GemmConfig, epilogue: Epilogue, promoted: bool, way: Exit) -> Finisher:
     """Makes the slopes the result, and writes each row's sum of them times the products. Their unit follows alpha."""
-    share, plain = _Share(config), results.finisher(config, epilogue, promoted, way)
-    rows, columns, by_rows, as_sums, locate = share.rows, share.columns, share.by_rows, share.as_sums, share.locate
-    write_rows, prepare_plain, finish_plain = share.write_rows, plain.prepare, plain.finish
+    rows, columns, by_rows, as_sums, locate, write_rows = _share(config)
+    plain = results.finisher(config, epilogue, promoted, way)
+    prepare_plain, finish_plain = plain.prepare, plain.finish
     zero_filled = config.cluster > 1  # otherwise the columns beyond the last are not loaded, and hold anything
 
     @device

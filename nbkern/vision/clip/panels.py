@@ -110,5 +110,4 @@ class Panels:
         if own is not None:
             copy_into(_diagonal(slopes), own)
         run(self.call, _dot(self.held), (0,), (products, slopes, parts))
-        del products
         return converted(slopes, self.dtype), parts

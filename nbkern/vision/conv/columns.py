@@ -12,7 +12,7 @@ from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.device_pool import Allocation
 from nbkern.memory.layout import Layout, Shape, dense_layout, is_channels_last, layout
 from nbkern.runtime.devices import Device
-from nbkern.vision.conv.convolution import CHANNELS_LAST, PLANAR, Convolution, permuted, reshaped
+from nbkern.vision.conv.convolution import CHANNELS_LAST, PLANAR, Convolution, reshaped
 from nbkern.vision.conv.unfold import Digit, unfolding
 
 
@@ -72,22 +72,16 @@ def room(conv: Convolution, gpu: Device) -> int:
     return matrices + stand_ins + second_pass * conv.result.size * computed_as(dtype).itemsize
 
 
-def _weights(conv: Convolution) -> Layout | None:
-    """As (1, groups, channels, K)."""
-    filters, depth = conv.weight.shape[0] // conv.groups, math.prod(conv.weight.shape[1:])
-    return reshaped(permuted(conv.weight, _order(conv)), 1, conv.groups, filters, depth)
-
-
 def plan(operation: str, conv: Convolution, gpu: Device) -> Gemm:
-    copied = {} if _weights(conv) else {B: dense_layout(conv.weight.shape, conv.weight.dtype, _order(conv))}
+    copied = {} if conv.filters(_order(conv)) else {B: dense_layout(conv.weight.shape, conv.weight.dtype, _order(conv))}
     planner = partial(as_batch, planner=partial(choose, operation, "nbkern" if _ours(conv, gpu) else "auto", None, gpu))
     return through(conv, conv.unlike_matrices(_per_image(conv)) | copied, partial(_on_matrices, planner, gpu))
 
 
 def _multiply(planner: Planner, conv: Convolution, a: Layout) -> Gemm:
-    weights = _weights(conv)
+    weights = conv.filters(_order(conv))
     assert weights
-    b = layout((a.shape[0], *weights.shape[1:]), weights.strides, weights.dtype, weights.phase)
+    b = layout((a.shape[0], *weights.shape), (0, *weights.strides), weights.dtype, weights.phase)
     problem = conv.product(a, transposed(b), conv.as_matrices(_per_image(conv)))
     return turned(problem, planner) if by_columns(problem.c) else planner(problem)
 

@@ -1,5 +1,6 @@
 """A convolution, as the routes take it. Its launch has the words of a product."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ from nbkern.dtypes import FLOAT32
 from nbkern.intrinsics.records import Int32, record_type
 from nbkern.linalg.cuts import sliced
 from nbkern.linalg.problem import BIAS, RESIDUAL, WORDS, A, B, C, Problem
-from nbkern.memory.layout import Layout, broadcast_strides, dense_layout, layout
+from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
 
 PLANAR, CHANNELS_LAST = (0, 1, 2, 3), (0, 2, 3, 1)
@@ -105,6 +106,11 @@ class Convolution(NamedTuple):
         parts[A] = sliced(self.x, axis, low, high)
         offsets = [parts[place][1] if place in parts else 0 for place in range(WORDS)]
         return part.replacing({place: each for place, (each, _) in parts.items()}), offsets
+
+    def filters(self, order: Shape) -> Layout | None:
+        """The weight as (groups, filters, K), with its axes along K in this order."""
+        count, *window = self.weight.shape
+        return reshaped(permuted(self.weight, order), self.groups, count // self.groups, math.prod(window))
 
     def matrices(self, array: Layout, per_image: bool) -> Layout | None:
         """An output as (images, groups, pixels, channels). Unless `per_image`, all the pixels count as one image's."""

@@ -5,6 +5,7 @@ from functools import partial
 
 from nbkern.dtypes import HALVES
 from nbkern.intrinsics.division import divisor
+from nbkern.intrinsics.packs import SECTOR_BYTES
 from nbkern.intrinsics.wgmma import ROWS, WARPGROUP
 from nbkern.linalg.problem import C, Gemm
 from nbkern.linalg.stand_ins import through
@@ -19,7 +20,7 @@ MOST_CHANNELS, MOST_UNITS = 28, 64
 """Of a pixel, and of a window."""
 MOST_FILTERS, MOST_STEPS_FOR_ALL = 128, 6
 """Of a block. A longer window leaves registers for half of them."""
-_SECTOR, _CACHED_BYTES = 32, 4 << 20
+_CACHED_BYTES = 4 << 20
 _LOADED_IN_A_PASS = 500
 """The units that take as long to load as 64 results do to make."""
 
@@ -58,7 +59,9 @@ def _tile(conv: Convolution, blocks: int) -> tuple[int, int]:
 def _stand_ins(conv: Convolution) -> dict[int, Layout]:
     """A warp would write parts of sectors to planes whose rows do not start at one, which takes longer than a copy."""
     result = conv.result
-    whole = result.strides[3] == result.dtype.itemsize and math.gcd(result.phase, *result.strides[:3]) % _SECTOR == 0
+    whole = (
+        result.strides[3] == result.dtype.itemsize and math.gcd(result.phase, *result.strides[:3]) % SECTOR_BYTES == 0
+    )
     direct = whole or is_channels_last(result) or result.nbytes <= _CACHED_BYTES
     return {} if direct else {C: dense_layout(result.shape, result.dtype, CHANNELS_LAST)}
 

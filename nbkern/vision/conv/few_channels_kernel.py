@@ -18,7 +18,7 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.records import Divisor, Int32, record_type
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
-from nbkern.intrinsics.tensor_copy import show_to_engine, swizzled
+from nbkern.intrinsics.tensor_copy import show_to_engine, swizzle
 from nbkern.intrinsics.unroll import flatten, picked, repeat
 from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, WARPGROUP, Tile, commit
 from nbkern.linalg.problem import WORDS, A, B
@@ -36,7 +36,7 @@ RESIDENT, REGISTERS = 4, 128
 """Blocks on a multiprocessor, which load while the others multiply."""
 _AT_ONCE, _UNIT_BYTES = 4, 8
 
-_swizzled, _put, _put_word = device(swizzled), shared_store(unsigned(4), 2), shared_store(unsigned(4), 1)
+_put, _put_word = shared_store(unsigned(4), 2), shared_store(unsigned(4), 1)
 _get = shared_load(unsigned(4), 2)
 
 
@@ -103,7 +103,7 @@ def _filter_loader(tile: Tile) -> Function:
         while line < lines:
             which = i32(first + (line & -32) + (line & 6) * 4 + (line >> 2 & 6) + (line & 1))
             bits = fetch_all(steps, address + far(which, strides.image), which < grid.filters, strides, grid)
-            offset = _swizzled(u32(line * DEPTH_BYTES + (cuda.threadIdx.x & 3) * 4), DEPTH_BYTES)
+            offset = swizzle(u32(line * DEPTH_BYTES + (cuda.threadIdx.x & 3) * 4), DEPTH_BYTES)
             keep_all(steps, bits, u32(shared_start() + offset))
             line = i32(line + WARPGROUP // 4)
         show_to_engine()

@@ -38,8 +38,7 @@ def takes(conv: Convolution) -> bool:
 
 def _flat(conv: Convolution, order: Shape) -> Layout | None:
     """The weight as a dense operand."""
-    weight, groups = conv.weight, conv.groups
-    lines = reshaped(permuted(weight, order), groups, weight.shape[0] // groups, math.prod(weight.shape[1:]))
+    lines = conv.filters(order)
     return lines if lines and addressable(lines) else None
 
 

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES
+from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES, SECTOR_BYTES
 from nbkern.memory.layout import Layout, is_channels_last
-from nbkern.reduce.engine.geometry import SECTOR
 from nbkern.vision import pixels
 from nbkern.vision.windows import tile
 from nbkern.vision.windows.axis import Axis, Windows
@@ -79,7 +78,12 @@ def _budget(source: Layout, target: Layout, p: Planes, unrolled: bool, share: fl
         return tile.ROOMY
     size = target.dtype.itemsize
     in_runs = p.target_column == p.channels * size and (p.channels == 1 or p.target_channel == size)
-    if in_runs and p.target_row > 0 and (p.target_row | target.phase) % SECTOR and target.nbytes >= 2 * source.nbytes:
+    if (
+        in_runs
+        and p.target_row > 0
+        and (p.target_row | target.phase) % SECTOR_BYTES
+        and target.nbytes >= 2 * source.nbytes
+    ):
         return tile.STAGING
     return tile.LEAN if unrolled and source.dtype == target.dtype and source.size >= target.size else tile.ROOMY
 
