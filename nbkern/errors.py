@@ -2,15 +2,15 @@
 
 
 class CudaError(RuntimeError):
-    """The CUDA driver, the compiler or cuBLAS failed."""
+    """A `RuntimeError`: the CUDA driver, the compiler or cuBLAS failed, or is missing."""
 
 
 class NoDeviceError(CudaError):
-    """No usable GPU was found."""
+    """A `CudaError`: no usable GPU was found. The message says why."""
 
 
 class OutOfMemoryError(MemoryError):
-    """An allocation failed. The library stays usable."""
+    """A `MemoryError`: an allocation failed, even after pooled memory was released. The library stays usable."""
 
 
 def check_pickle_format(name: str, version: int, newest: int) -> None:

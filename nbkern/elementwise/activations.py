@@ -75,27 +75,47 @@ _GELU = {"none": _alone("gelu", "gelu"), "tanh": _alone("gelu", "gelu_tanh")}
 
 
 def relu(x: Any, *, out: Any = None) -> Any:
-    """`max(x, 0)`. NaN stays NaN."""
+    """`max(x, 0)`. NaN stays NaN.
+
+    >>> nk.relu([-1.0, 2.0, np.nan]).tolist()
+    [0.0, 2.0, nan]
+    """
     return RELU.apply((x,), out)
 
 
 def relu_grad(z: Any, grad: Any, *, out: Any = None) -> Any:
-    """`grad` where `z > 0`, NaN where `z` is NaN, and 0 elsewhere."""
+    """`grad` where `z > 0`, NaN where `z` is NaN, and 0 elsewhere.
+
+    >>> nk.relu_grad([-1.0, 2.0], [5.0, 7.0]).tolist()
+    [0.0, 7.0]
+    """
     return _RELU_GRAD.apply((z, grad), out)
 
 
 def sigmoid(x: Any, *, out: Any = None) -> Any:
-    """`1 / (1 + exp(-x))`."""
+    """`1 / (1 + exp(-x))`.
+
+    >>> nk.sigmoid([0.0, 2.0]).round(3).tolist()
+    [0.5, 0.881]
+    """
     return _SIGMOID.apply((x,), out)
 
 
 def silu(x: Any, *, out: Any = None) -> Any:
-    """`x * sigmoid(x)`."""
+    """`x * sigmoid(x)`.
+
+    >>> nk.silu([-1.0, 2.0]).round(3).tolist()
+    [-0.269, 1.762]
+    """
     return _SILU.apply((x,), out)
 
 
 def gelu(x: Any, approximate: str = "none", *, out: Any = None) -> Any:
-    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` the usual approximation of it."""
+    """`x * (1 + erf(x / sqrt(2))) / 2`, or with `approximate="tanh"` PyTorch's approximation of it.
+
+    >>> nk.gelu([-1.0, 2.0]).round(3).tolist()
+    [-0.159, 1.954]
+    """
     if not isinstance(approximate, str) or approximate not in _GELU:
         raise ValueError(f"gelu: approximate is {approximate!r}; it takes 'none' or 'tanh'")
     return _GELU[approximate].apply((x,), out)
@@ -164,7 +184,14 @@ def _spread(x: Layout, bias: Layout, axis: int) -> Layout:
 
 
 def bias_add(x: Any, bias: Any, axis: int = 1, activation: Any = None, *, out: Any = None) -> Any:
-    """`activation(x + bias)`, where `bias` has one value for each place along `axis`. The result has `x`'s type."""
+    """`activation(x + bias)`, where `bias` has one value for each place along `axis`. The result has `x`'s type.
+
+    Here and in every other operation, an `activation` is `None`, `"relu"`, `"gelu"`, `"gelu_tanh"`, `"silu"`,
+    `"sigmoid"`, or a `fuse` function of one argument.
+
+    >>> nk.bias_add([[1.0, 2.0], [3.0, 4.0]], [-2.0, 10.0], activation="relu").tolist()
+    [[0.0, 12.0], [1.0, 14.0]]
+    """
     check_activation("bias_add", activation)
     call = Call("bias_add")
     x, bias = call.array("x", x), call.input("bias", bias)

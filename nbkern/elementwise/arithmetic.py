@@ -44,27 +44,50 @@ _SHORT_POWERS = {
 
 
 def add(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a + b`."""
+    """`a + b`, as NumPy's.
+
+    >>> nk.add([[1], [2]], [10, 20]).tolist()
+    [[11, 21], [12, 22]]
+    """
     return _add.apply((a, b), out)
 
 
 def subtract(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a - b`."""
+    """`a - b`, as NumPy's.
+
+    >>> nk.subtract([5, 7], 2).tolist()
+    [3, 5]
+    """
     return _subtract.apply((a, b), out)
 
 
 def multiply(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a * b`."""
+    """`a * b`, as NumPy's.
+
+    >>> nk.multiply(np.float16([1, 2]), 1.5).tolist()
+    [1.5, 3.0]
+    """
     return _multiply.apply((a, b), out)
 
 
 def divide(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a / b`. Integers give float64."""
+    """`a / b`, as NumPy's. Integers give float64.
+
+    >>> nk.divide([1, 3], 2).tolist()
+    [0.5, 1.5]
+    """
     return _divide.apply((a, b), out)
 
 
 def power(a: Any, b: Any, *, out: Any = None) -> Any:
-    """`a ** b`. With integers, a negative exponent is an error on the host and gives the whole part on the device."""
+    """`a ** b`, as NumPy's.
+
+    An integer to a negative integer power is a `ValueError` if the exponent is on the host. On the device it gives the
+    whole part of the true power.
+
+    >>> nk.power([2.0, 3.0], 2).tolist()
+    [4.0, 9.0]
+    """
     exponent = as_scalar(b)
     if not (isinstance(b, Array | float) or (exponent is not None and exponent >= 0)):
         _refuse_negative_integer_power(a, b)
@@ -84,20 +107,36 @@ def _refuse_negative_integer_power(a: Any, b: Any) -> None:
 
 
 def axpy(alpha: Any, x: Any, y: Any, *, out: Any = None) -> Any:
-    """`alpha * x + y`."""
+    """`alpha * x + y`. All three broadcast.
+
+    >>> nk.axpy(2, [1, 2], [10, 20]).tolist()
+    [12, 24]
+    """
     return _axpy.apply((alpha, x, y), out)
 
 
 def exp(x: Any, *, out: Any = None) -> Any:
-    """`e ** x`."""
+    """`e ** x`, as NumPy's.
+
+    >>> nk.exp([0.0, 1.0]).round(3).tolist()
+    [1.0, 2.718]
+    """
     return _exp.apply((x,), out)
 
 
 def log(x: Any, *, out: Any = None) -> Any:
-    """The natural logarithm."""
+    """The natural logarithm, as NumPy's.
+
+    >>> nk.log([0.0, 10.0]).round(3).tolist()
+    [-inf, 2.303]
+    """
     return _log.apply((x,), out)
 
 
 def sqrt(x: Any, *, out: Any = None) -> Any:
-    """The square root."""
+    """The square root, as NumPy's.
+
+    >>> nk.sqrt([9.0, -1.0]).tolist()
+    [3.0, nan]
+    """
     return _sqrt.apply((x,), out)

@@ -96,8 +96,15 @@ def converted(x: Array, dtype: np.dtype) -> Array:
 
 
 def cast(x: Any, dtype: Any, *, saturate: bool = False, out: Any = None) -> Any:
-    """`x` as `dtype`, rounded once to nearest even; floats become integers by dropping the fraction.
+    """`x` as `dtype`, rounded once to nearest even.
 
-    With `saturate`, values beyond the type's range, infinities included, become its largest finite value.
+    Between floats the bits are those of NumPy and `ml_dtypes`, NaN included. (`ml_dtypes` before 0.7 rounds float64
+    twice, and can differ beside a tie.) A float becomes an integer by dropping its fraction, and NaN becomes 0.
+
+    With `saturate`, whatever is beyond the type's range, infinity included, becomes its largest finite value. Without
+    it, overflow gives infinity, NaN in `float8_e4m3fn`, and an unspecified integer.
+
+    >>> nk.cast([1.06, 1000.0], "float8_e4m3fn", saturate=True).tolist()
+    [1.0, 448.0]
     """
     return caster("cast", as_dtype("cast: dtype", dtype), bool(saturate)).apply((x,), out)

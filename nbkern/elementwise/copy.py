@@ -30,7 +30,13 @@ def _copy_to(call: Call, source: AnyArray, target: AnyArray, out: Any) -> Any:
 
 
 def copy(x: Any, *, out: Any = None, channels_last: bool = False) -> Any:
-    """A copy of `x` in C order, or with the channels innermost. With `out`, `x` broadcasts to it."""
+    """A copy of `x` in C order, or with the channels of `(N, C, ...)` or `(C, H, W)` innermost.
+
+    With `out`, `x` broadcasts to it.
+
+    >>> nk.copy(nk.zeros((1, 3, 2, 2)), channels_last=True).strides[1:]
+    (4, 24, 12)
+    """
     call = Call("copy")
     source, target = call.array("x", x), call.target(out)
     if target is not None:
@@ -42,7 +48,12 @@ def copy(x: Any, *, out: Any = None, channels_last: bool = False) -> Any:
 
 
 def to_device(x: Any, dtype: Any = None, *, out: Any = None) -> Any:
-    """A copy of `x` on the GPU, with the same axis order in memory. A change of `dtype` is made there."""
+    """A copy of `x` on the GPU, with the same axis order in memory. A change of `dtype` is made there.
+
+    >>> x = nk.to_device([1.0, 2.0], "bfloat16")
+    >>> x.shape, x.dtype.name
+    ((2,), 'bfloat16')
+    """
     call = Call("to_device", on_host=False)
     wanted = None if dtype is None else as_dtype("to_device: dtype", dtype)
     source, target = call.array("x", x), call.target(out)
@@ -58,7 +69,11 @@ def to_device(x: Any, dtype: Any = None, *, out: Any = None) -> Any:
 
 
 def to_host(x: Any, *, out: Any = None) -> Any:
-    """A NumPy copy of `x`, with the same axis order in memory. It waits for the data."""
+    """A NumPy copy of `x`, with the same axis order in memory. It waits for the data.
+
+    >>> nk.to_host(nk.zeros(2)).tolist()
+    [0.0, 0.0]
+    """
     call = Call("to_host", on_host=True)
     source, target = call.array("x", x), call.target(out)
     if isinstance(target, Array):
@@ -70,7 +85,11 @@ def to_host(x: Any, *, out: Any = None) -> Any:
 
 
 def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, out: Any = None) -> Any:
-    """The arrays joined along `axis`, or flattened and joined if it is None. The result is in C order."""
+    """The arrays joined along `axis`, or flattened and joined if it is `None`. The result is in C order.
+
+    >>> nk.concatenate([[1, 2], [3]]).tolist()
+    [1, 2, 3]
+    """
     call = Call("concatenate")
     if not np.iterable(arrays):
         raise TypeError(f"concatenate: arrays is a {type(arrays).__name__}; it takes a sequence of arrays")

@@ -80,9 +80,13 @@ class Fused:
 
 
 def fuse(function: Callable[..., Any]) -> Fused:
-    """Turns a scalar Python function into one broadcasting kernel.
+    """Turns a scalar Python function into one broadcasting kernel, which takes the function's arguments and `out=`.
 
-    It may use `math`, branches, loops and other functions, and return a tuple. Literals adapt to the arrays, so
-    float32 stays float32. Its globals are read once, at the first call.
+    The function may use `math`, branches, loops and other functions. If it returns a tuple, so does the kernel, and
+    `out` is a tuple too. Literals adapt to the arrays, so float32 stays float32.
+
+    >>> leaky = nk.fuse(lambda x, slope: x if x > 0 else slope * x)
+    >>> leaky(np.float32([-2, 3]), 0.25).tolist()
+    [-0.5, 3.0]
     """
     return Fused(function)

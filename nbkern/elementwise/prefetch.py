@@ -142,10 +142,19 @@ class Prefetcher:
 
 
 def prefetch(batches: Iterable[Any], depth: int = 2) -> Prefetcher:
-    """Yields device copies of host batches, uploading up to `depth` of them ahead of the work on them.
+    """Yields device copies of host batches, uploading up to `depth` of them ahead of the GPU's work on them.
 
-    A batch is an array, or tuples, lists and dicts of them; anything else in it is passed on as it is. `batches` is
-    read on another thread, and its exception is raised here in its turn.
+    - A batch is an array, or nested tuples, named tuples, lists and mappings; a mapping becomes a dict. Numbers,
+      strings, NumPy arrays of strings or objects, and anything else that is not an array are passed on as they are.
+    - `batches` is read on another thread. It may refill one buffer, and you may keep the copies. Its exception is
+      raised in the loop, after the batches before it.
+    - The thread ends when the source does, or when the iterator is dropped, closed with `close()`, or left as a `with`
+      block. Batches that were read ahead are then discarded. A source that is blocked keeps the thread until it
+      returns.
+
+    >>> batches = ({"x": np.full(4, i, "f4"), "name": f"batch {i}"} for i in range(2))
+    >>> [(batch["name"], nk.sum(batch["x"]).item()) for batch in nk.prefetch(batches)]
+    [('batch 0', 0.0), ('batch 1', 4.0)]
     """
     if isinstance(depth, bool) or not hasattr(depth, "__index__"):
         raise TypeError(f"prefetch: depth is a {type(depth).__name__}; it takes an integer")

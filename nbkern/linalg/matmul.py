@@ -66,11 +66,21 @@ def matmul(
     config: GemmConfig | None = None,
     out: Any = None,
 ) -> Any:
-    """`activation(alpha * a @ b + beta * out + bias + residual)`, batched and broadcast as NumPy's `matmul`.
+    """`activation(alpha * a @ b + beta * out + bias + residual)`, for floats, batched and broadcast as NumPy's.
 
-    With `beta=0`, `out` is not read. `precision="tf32"` lets float32 operands be rounded to 10 bits of fraction.
-    `backend` is "cublas", "tiled" (the portable kernel), "nbkern" (our best kernel) or "auto". A `config` chooses the
-    warp-specialized kernel, in that shape. FP8 operands give bfloat16 by default.
+    Sums are float32, or float64 for float64, and the result is rounded once.
+
+    - `alpha` is a number or a device scalar.
+    - `beta` is a number. With 0, `out` is not read; any other value needs `out`.
+    - `bias` and `residual` broadcast to the result. `activation` is as for `bias_add`.
+    - `out_dtype` is float16, bfloat16, float32 or float64. By default it is the operands' type, and bfloat16 for FP8.
+    - `precision="tf32"` lets cuBLAS round float32 operands to 10 bits of fraction. nbkern's kernels ignore it, except
+      in `conv2d`.
+    - `backend` is `"cublas"`, `"tiled"` (the portable kernel), `"nbkern"` (our best kernel) or `"auto"`.
+    - `config` is a `GemmConfig`, which runs the warp-specialized kernel in that shape.
+
+    >>> nk.matmul([[1.0, 2.0]], [[3.0, -3.0], [4.0, -4.0]], alpha=2, activation="relu").tolist()
+    [[22.0, 0.0]]
     """
     options = activation, out_dtype, precision, backend, config
     return _product("matmul", a, b, bias, residual, alpha, beta, out, options)
@@ -91,7 +101,20 @@ def linear(
     config: GemmConfig | None = None,
     out: Any = None,
 ) -> Any:
-    """`x @ weight.T + bias` for an (N, K) array or `TernaryWeight`, with `matmul`'s keywords."""
+    """`x @ weight.T + bias` for an `(N, K)` array or `TernaryWeight`, with `matmul`'s keywords.
+
+    With a `TernaryWeight`:
+
+    - `x` is float32, float16 or bfloat16, and the result has its type and place. `out_dtype` is not float64.
+    - `x` is never quantized. A block is summed before it is scaled, so an `x` above about 1e33 can overflow where the
+      dense product would not.
+    - The backends `"auto"` and `"nbkern"` are the same, and there is no `"cublas"`.
+    - A `config` runs the many-row kernel. `tile_k` must be 128; `tile_m` counts rows of the weight, and `tile_n` rows
+      of `x`. Its stages must also fit as dense ones.
+
+    >>> nk.linear([[1.0, 2.0]], [[3.0, 4.0], [0.0, 1.0]], [0.5, 0.5]).tolist()
+    [[11.5, 2.5]]
+    """
     options = activation, out_dtype, precision, backend, config
     if isinstance(weight, TernaryWeight):
         weight = weight._units

@@ -23,7 +23,11 @@ def _requested(operation: str, shape: Any, dtype: Any, channels_last: bool) -> L
 
 
 def empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
-    """An uninitialized device array."""
+    """An uninitialized `Array`, in C order or, with `channels_last`, laid out as by `copy`.
+
+    >>> nk.empty((2, 3), "float16").strides
+    (6, 2)
+    """
     layout, stream = _requested("empty", shape, dtype, channels_last), current().stream
     if not stream.recording:
         return allocate(layout, stream)
@@ -32,7 +36,11 @@ def empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) ->
 
 
 def zeros(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> Array:
-    """A device array of zeros."""
+    """An `Array` of zeros. The arguments are `empty`'s.
+
+    >>> nk.to_host(nk.zeros(3, "int32")).tolist()
+    [0, 0, 0]
+    """
     return zeroed(_requested("zeros", shape, dtype, channels_last))
 
 
@@ -48,14 +56,22 @@ def clear(array: Array) -> Array:
 
 
 def pinned_empty(shape: Any, dtype: Any = "float32", *, channels_last: bool = False) -> np.ndarray:
-    """An uninitialized NumPy array in page-locked memory, which transfers at the full speed of the bus."""
+    """An uninitialized NumPy array in page-locked memory, which transfers at the full speed of the bus.
+
+    >>> staging = nk.pinned_empty(2)
+    >>> nk.to_host(nk.zeros(2), out=staging).tolist()
+    [0.0, 0.0]
+    """
     layout = _requested("pinned_empty", shape, dtype, channels_last)
     current()  # a forked child inherits the pool, but not its memory
     return host_pool.pinned.empty(layout)[0]
 
 
 def empty_cache() -> None:
-    """Gives the device, pinned and host memory that no array is using back to the system."""
+    """Gives the device, pinned and host memory that no array is using back to the system.
+
+    >>> nk.empty_cache()
+    """
     host_pool.pageable.clear()
     if usable():
         host_pool.pinned.clear()
@@ -65,5 +81,8 @@ def empty_cache() -> None:
 
 
 def synchronize() -> None:
-    """Waits for all work on the GPU."""
+    """Waits for all work on the GPU. Reading a result never needs this.
+
+    >>> nk.synchronize()
+    """
     device_pool.settle()

@@ -24,7 +24,25 @@ _Operator = Callable[..., "Array"]
 
 
 class Array(KernelArgument):
-    """A strided array on the GPU. Make one with `to_device`, `empty`, `zeros` or `asarray`."""
+    """A strided array on the GPU. Make one with `to_device`, `empty`, `zeros` or `asarray`.
+
+    - **Attributes:** `shape`, `dtype`, `strides` (in bytes), `size`, `nbytes`, `itemsize`, `ndim`, and `device`, the
+      index of its GPU.
+    - **Views:** `T`, and indexing by integers, slices, `...` and `None`.
+    - **Assignment:** `a[:, 0] = 1` or `a[1:] = b`. The value is broadcast and cast.
+    - **Operators:** `+ - * / ** @` and their in-place forms, comparisons, `-a` and `abs(a)`. With a NumPy array on the
+      left, the operator is NumPy's, on the host.
+    - **Copies:** `copy()` and `astype(dtype)`.
+    - **To the host:** `copy_to_host(out=None)`, `np.asarray(a)`, `float(a)`, `int(a)` and `bool(a)`.
+    - **To other libraries:** DLPack, and `__cuda_array_interface__` except for bfloat16 and FP8. It goes straight into
+      a `@cuda.jit` kernel.
+    - **Pickling** keeps the values, the type and the axis order. Later versions of nbkern will open it.
+
+    >>> a = nk.zeros((2, 2))
+    >>> a[:, 0] = [1, 2]
+    >>> np.asarray(a.T * 10).tolist()
+    [[10.0, 20.0], [0.0, 0.0]]
+    """
 
     __slots__ = ("address", "layout", "owner", "readonly")
     __array_priority__ = -1  # above a NumPy scalar's and below an array's: `host += array` stays NumPy's own
@@ -101,7 +119,11 @@ class Array(KernelArgument):
         return Array(address, layout_at(address, shape, strides, self.layout.dtype), self.owner, self.readonly)
 
     def transpose(self, *axes: Any) -> "Array":
-        """A view with the axes in this order, or reversed."""
+        """A view with the axes in this order, or reversed.
+
+        >>> nk.empty((2, 3, 4)).transpose(2, 0, 1).shape
+        (4, 2, 3)
+        """
         if not axes or axes[0] is None:
             return self.T
         given = views.as_shape("transpose: axes", axes[0] if len(axes) == 1 else axes)
@@ -111,7 +133,11 @@ class Array(KernelArgument):
         return self.restrided([self.shape[axis] for axis in chosen], [self.strides[axis] for axis in chosen])
 
     def reshape(self, *shape: Any) -> "Array":
-        """The same elements in C order under a new shape: a view where NumPy's would be, otherwise a copy."""
+        """The same elements in C order under a new shape: a view where NumPy's would be, otherwise a copy.
+
+        >>> nk.empty((2, 6)).reshape(3, -1).shape
+        (3, 4)
+        """
         wanted = views.completed(views.as_shape("reshape: shape", shape[0] if len(shape) == 1 else shape), self.size)
         strides = views.reshaped_strides(self.layout, wanted)
         if strides is None:
@@ -139,7 +165,11 @@ class Array(KernelArgument):
         return map(self.__getitem__, range(len(self)))
 
     def item(self) -> Any:
-        """The only element, as a Python number. Waits for it."""
+        """The only element, as a Python number. It waits for it.
+
+        >>> nk.to_device([3, 4])[1].item()
+        4
+        """
         if self.size != 1:
             raise ValueError(f"an Array of shape {self.shape} is not one number")
         return self.copy_to_host().item()

@@ -122,7 +122,11 @@ def _begin(operation: str, arrays: Any) -> tuple[Call, Column, np.dtype]:
 
 
 def any_nonfinite(arrays: Any, *, out: Any = None) -> Any:
-    """Whether any of the arrays has a NaN or an infinity, as a bool with no axes."""
+    """Whether any of the float arrays has a NaN or an infinity, as a bool with no axes.
+
+    >>> bool(nk.any_nonfinite([np.float32([1, 2]), np.float16([np.inf])]))
+    True
+    """
     call, column, _ = _begin("any_nonfinite", arrays)
     found = call.checked_result(out, dense_layout((), BOOL))  # no array of floats can be this one
     planned = Planned(call, _checking, [column])
@@ -131,7 +135,11 @@ def any_nonfinite(arrays: Any, *, out: Any = None) -> Any:
 
 
 def global_norm(arrays: Any, *, out: Any = None) -> Any:
-    """The square root of the sum of the squares of all the arrays' elements: float32, unless one is float64."""
+    """The square root of the sum of the squares of all the float arrays' elements: float32, unless one is float64.
+
+    >>> round(float(nk.global_norm([np.float32([1, 2]), np.float16([2])])), 3)
+    3.0
+    """
     call, column, held = _begin("global_norm", arrays)
     norm = call.checked_result(out, dense_layout((), held))  # it is written after all has been read
     planned = Planned(call, _squaring(held), [column])
@@ -174,9 +182,13 @@ def _check_flag(flag: Places, *others: Places) -> None:
 
 
 def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, found_inf: Any = None) -> list[Any]:
-    """A list of each array times `scale`, rounded once to the float type `dtype`.
+    """A list of each float array times `scale`, a number or a device scalar, rounded once to the float type `dtype`.
 
-    If a result is NaN or infinite, the one element of `found_inf` is set to 1. Otherwise it is left as it was.
+    New results share one allocation. If a result is NaN or infinite, the one element of `found_inf` is set to 1.
+    Otherwise it is left as it was, so the caller clears it.
+
+    >>> [x.tolist() for x in nk.cast_many([np.float16([2, 4]), np.float16([8])], "float32", scale=0.5)]
+    [[1.0, 2.0], [4.0]]
     """
     call, column, held = _begin("cast_many", arrays)
     dtype = as_dtype("cast_many: dtype", dtype)

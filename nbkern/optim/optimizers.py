@@ -95,7 +95,10 @@ class Optimizer:
 
     @property
     def lr(self) -> float:
-        """The learning rate. A new one holds for all later steps, those of recorded graphs included."""
+        """The learning rate. A new one holds for all later steps, those of recorded graphs included.
+
+        The other options change only by `load_state_dict`.
+        """
         return self._options["lr"]
 
     @lr.setter
@@ -113,9 +116,15 @@ class Optimizer:
         return int(self._steps)
 
     def step(self, grads: Any, *, grad_scale: Any = 1.0, skip: Any = None) -> None:
-        """Updates the parameters, moments and copies from `grads * grad_scale`, in one pass.
+        """Updates the parameters, moments and copies from `grads * grad_scale`, in one pass, with no wait.
 
-        If the scalar `skip` is true, nothing changes. Both it and `grad_scale` may be on the device.
+        `grads` has an array of any float type for each parameter. If `skip` is true nothing changes, the step count
+        included. Both it and `grad_scale` may be device scalars.
+
+        >>> optimizer, grads = nk.SGD([nk.zeros(1)], lr=1), [nk.zeros(1) + np.inf]
+        >>> optimizer.step(grads, skip=nk.any_nonfinite(grads))
+        >>> optimizer.steps
+        0
         """
         call = Call(f"{self._name}.step")
         grads = listed(call.operation, "grads", grads)
@@ -140,13 +149,25 @@ class Optimizer:
         call.release()
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """The options, the step count and the moments, as a flat dict of NumPy arrays. The parameters are not in it."""
+        """The options, the step count and the moments, as a flat dict of NumPy arrays. The parameters are not in it.
+
+        Save it with `np.savez(file, **state)`. Later versions of nbkern will open it.
+        """
         self._require_no_recording("state_dict")
         moments = {name: [x.copy_to_host() for x in column.arrays] for name, column in self._moments.items()}
         return state.write(self._name, self._params.layouts, state.State(self.steps, self._options, moments))
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Takes all that `state_dict` gave, the options included. If it does not fit, nothing changes."""
+        """Resumes, bit for bit, from `state_dict`'s result or `np.load` of it. It takes the options too.
+
+        Other keys are ignored. A state from another algorithm, other shapes or a newer format, or with momentum for an
+        SGD without it or the reverse, is a `ValueError`, and nothing changes.
+
+        >>> optimizer = nk.SGD([nk.zeros(1)], lr=1)
+        >>> optimizer.load_state_dict(nk.SGD([nk.zeros(1)], lr=0.5).state_dict())
+        >>> optimizer.lr
+        0.5
+        """
         self._require_no_recording("load_state_dict")
         steps, options, moments = state.read(state_dict, self._name, self._params.layouts, self._options, self._moments)
         with at_home(self._settings.owner):
@@ -162,7 +183,21 @@ class Optimizer:
 
 
 class SGD(Optimizer):
-    """`v = momentum * v + g + weight_decay * p`, and then `p -= lr * v`."""
+    """`v = momentum * v + g + weight_decay * p`, and then `p -= lr * v`, as `torch.optim.SGD`.
+
+    - `params` is a list or iterator of float32 or 16-bit device arrays, such as `model.parameters()`, which are updated
+      in place. The optimizer keeps the memory that they have when it is made, so move or convert a model first.
+    - `weight_decay` may be a list, with a value for each parameter.
+    - `copies` is a list of 16-bit arrays that each step sets to the new parameters. Fill them before the first.
+
+    Moments are float32. A step can be recorded in a graph. Making an optimizer, setting `lr`, reading `steps`, and
+    saving or loading cannot.
+
+    >>> p = nk.to_device(np.float32([1, 2]))
+    >>> nk.SGD([p], lr=0.5).step([np.float32([1, -1])])
+    >>> nk.to_host(p).tolist()
+    [0.5, 2.5]
+    """
 
     __slots__ = ()
     _name = "SGD"
@@ -178,7 +213,13 @@ class SGD(Optimizer):
 
 
 class Adam(Optimizer):
-    """Adam, with `weight_decay * p` added to the gradient."""
+    """`torch.optim.Adam`, which adds `weight_decay * p` to the gradient. The rest is as for `SGD`, members included.
+
+    >>> p = nk.to_device(np.float32([1]))
+    >>> nk.Adam([p], lr=0.1).step([np.float32([5])])
+    >>> round(p.item(), 3)
+    0.9
+    """
 
     __slots__ = ()
     _name = "Adam"
@@ -201,7 +242,13 @@ class Adam(Optimizer):
 
 
 class AdamW(Adam):
-    """Adam, with `lr * weight_decay * p` taken from the parameter itself."""
+    """`torch.optim.AdamW`, which takes `lr * weight_decay * p` from the parameter itself. The rest is as for `Adam`.
+
+    >>> p, half = nk.to_device(np.float32([1])), nk.to_device(np.float16([1]))
+    >>> nk.AdamW([p], lr=0.25, weight_decay=1, copies=[half]).step([np.float16([5])])
+    >>> half.item()
+    0.5
+    """
 
     __slots__ = ()
     _name = "AdamW"

@@ -176,9 +176,17 @@ def cross_entropy(
     grad_scale: Any = 1.0,
     out: Any = None,
 ) -> Any:
-    """`-log(softmax(logits)[label])`, for logits of shape `(C,)`, `(N, C)` or `(N, C, ...)` and labels without the `C`.
+    """`-log(softmax(logits)[label])`, as PyTorch's. With `return_grad` it gives `(loss, grad_scale * gradient)`.
 
-    Labels equal to `ignore_index` count for nothing. With `return_grad` it gives `(loss, grad_scale * gradient)`.
+    `logits` is `(C,)`, `(N, C)` or `(N, C, ...)`, and `labels` are integers of that shape without the `C`.
+
+    - Logits may be huge or infinite. A row with NaN, or with nothing but `-inf`, has a NaN loss and gradient.
+    - A row whose label is `ignore_index` has 0 for both, whatever is in it, and does not count in the mean.
+    - A label out of range is a `ValueError` in a host array. In a device array or a graph it makes its row NaN.
+
+    >>> loss, gradient = nk.cross_entropy([[0.0, 0.0]], [1], return_grad=True)
+    >>> round(float(loss), 3), gradient.round(3).tolist()
+    (0.693, [[0.5, -0.5]])
     """
     call = Call("cross_entropy")
     logits, labels = call.input("logits", logits), call.array("labels", labels)

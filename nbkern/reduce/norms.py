@@ -90,10 +90,21 @@ _RMS_NORM, _LAYER_NORM = (Reduction(name, ("x", "weight", "bias"), _analyze) for
 
 
 def rms_norm(x: Any, weight: Any = None, eps: float = 1e-6, *, out: Any = None) -> Any:
-    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis."""
+    """`x / sqrt(mean(x**2) + eps) * weight`, over the last axis. Types and range are as for `layer_norm`.
+
+    >>> nk.rms_norm([1.0, 7.0]).round(3).tolist()
+    [0.2, 1.4]
+    """
     return _RMS_NORM.apply((x, weight, None), (eps,), out)
 
 
 def layer_norm(x: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5, *, out: Any = None) -> Any:
-    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis."""
+    """`(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, over the last axis, for floats, in `x`'s type.
+
+    It holds its accuracy over the type's whole range, and when the mean dwarfs the spread. It reads infinity as the
+    largest float32, or float64 for that type, which gives the limit.
+
+    >>> nk.layer_norm([1.0, 7.0], weight=[2.0, 3.0]).round(3).tolist()
+    [-2.0, 3.0]
+    """
     return _LAYER_NORM.apply((x, weight, bias), (eps,), out)

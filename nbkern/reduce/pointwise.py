@@ -81,7 +81,12 @@ _squared_error = device(lambda y, target, parameters: ((y - target) * (y - targe
 
 
 def mse_grad(y: Any, target: Any, *, grad_scale: Any = 1.0, out: Any = None) -> Any:
-    """`(sum((y - target)**2), grad_scale * 2 * (y - target))`, where `target` broadcasts to `y`."""
+    """`(sum((y - target)**2), grad_scale * 2 * (y - target))`, in one pass. `target` broadcasts to `y`.
+
+    >>> loss, gradient = nk.mse_grad([1.0, 4.0], [0.0, 2.0])
+    >>> float(loss), gradient.tolist()
+    (5.0, [2.0, 4.0])
+    """
     call = Call("mse_grad")
     y = call.input("y", y)
     if type(target) in (int, float):

@@ -67,5 +67,11 @@ _SOFTMAX = Reduction("softmax", ("x",), _analyze)
 
 
 def softmax(x: Any, axis: int = -1, *, out: Any = None) -> Any:
-    """`exp(x) / sum(exp(x))` along `axis`. A line with NaN, or with nothing but `-inf`, becomes NaN."""
+    """`exp(x) / sum(exp(x))` along `axis`, for floats, in `x`'s type.
+
+    A line with NaN, or with nothing but `-inf`, becomes NaN. Several `+inf` share the 1.
+
+    >>> nk.softmax([[0.0, 1.0], [np.inf, 0.0]]).round(3).tolist()
+    [[0.269, 0.731], [1.0, 0.0]]
+    """
     return _SOFTMAX.apply((x,), (axis,), out)

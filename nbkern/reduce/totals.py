@@ -105,20 +105,38 @@ _SUM, _MEAN, _MAX, _ARGMAX = (Reduction(name, ("x",), _analyze) for name in ("su
 
 
 def sum(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
-    """The sum along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and 64-bit for integers."""
+    """The sum along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and 64-bit for integers.
+
+    The error of a sum or a mean is relative to the sum of the magnitudes, so it shows more where terms cancel.
+
+    >>> nk.sum([[1, 2], [3, 4]], axis=0).tolist()
+    [4, 6]
+    """
     return _SUM.apply((x,), (axis, keepdims), out)
 
 
 def mean(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
-    """The mean along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and float64 for integers."""
+    """The mean along an axis, a tuple of axes, or all. It is float32 for 16-bit floats, and float64 for integers.
+
+    >>> nk.mean([[1, 2], [3, 4]], axis=1, keepdims=True).tolist()
+    [[1.5], [3.5]]
+    """
     return _MEAN.apply((x,), (axis, keepdims), out)
 
 
 def max(x: Any, axis: Any = None, keepdims: bool = False, *, out: Any = None) -> Any:
-    """The greatest element along an axis, a tuple of axes, or all; NaN if there is one."""
+    """The greatest element along an axis, a tuple of axes, or all; NaN if there is one. It needs an element.
+
+    >>> nk.max([[1.0, 5.0], [np.nan, 2.0]], axis=1).tolist()
+    [5.0, nan]
+    """
     return _MAX.apply((x,), (axis, keepdims), out)
 
 
 def argmax(x: Any, axis: int | None = None, keepdims: bool = False, *, out: Any = None) -> Any:
-    """The int64 index of the first NaN or else the first greatest element, along `axis` or in C order."""
+    """The int64 index of the first NaN or else the first greatest element, along `axis` or in C order.
+
+    >>> nk.argmax([[1, 5, 5], [7, 2, 0]], axis=1).tolist()
+    [1, 0]
+    """
     return _ARGMAX.apply((x,), (axis, keepdims), out)

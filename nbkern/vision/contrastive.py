@@ -12,9 +12,12 @@ from nbkern.reduce.engine.ports import INDEX
 def contrastive_loss(
     similarity: Any, *, reduction: str = "none", return_grad: bool = False, grad_scale: Any = 1.0, out: Any = None
 ) -> Any:
-    """Row `i`'s cross-entropy against column `i`. Columns beyond the rows' number are further negatives.
+    """InfoNCE: row `i`'s `cross_entropy` against column `i`. Columns beyond the rows' number are further negatives.
 
     With `return_grad` it gives `(loss, grad_scale * gradient)`.
+
+    >>> nk.contrastive_loss([[2.0, 0.0], [0.0, 0.0]]).round(3).tolist()
+    [0.127, 0.693]
     """
     call = Call("contrastive_loss")
     similarity = call.input("similarity", similarity)

@@ -178,13 +178,27 @@ def conv2d(
     precision: str = "float32",
     out: Any = None,
 ) -> Any:
-    """`activation(conv(x, weight) + bias + residual)`, for a weight of `(filters, C / groups, height, width)`.
+    """`activation(conv(x, weight) + bias + residual)`, where `conv` is PyTorch's. It is channels-last if `x` is.
 
-    `padding` may also be "same" or "valid". The result is channels-last if `x` is. `precision` is `matmul`'s.
+    - `weight` is `(filters, C / groups, height, width)`, and promotes with `x` as in `matmul`.
+    - `padding` may also be `"valid"` or, with a stride of 1, `"same"`, which puts an odd pixel at the bottom or right.
+    - `residual` broadcasts to the result, and may be `out`.
+    - `activation` and `precision` are `matmul`'s. Unlike PyTorch's, the default is not TF32.
+
+    NaN and infinity reach only the results whose windows hold them.
+
+    >>> nk.conv2d(np.float32([[[1, 2, 3]]]), np.ones((1, 1, 1, 2), "f4"), padding="same").tolist()
+    [[[3.0, 5.0, 3.0]]]
     """
     return _CONV2D.apply((x, weight, bias, residual), (stride, padding, dilation, groups, activation, precision), out)
 
 
 def patch_embed(images: Any, weight: Any, bias: Any = None, *, out: Any = None) -> Any:
-    """`(N, patches, D)`: the images' patches in row order, each times a weight of `(D, C, P, P)`, plus `bias`."""
+    """`(N, patches, D)`: the images' patches in row order, each times a weight of `(D, C, P, P)`, plus `bias`.
+
+    The image's sides must be multiples of the patch's. Neither need be square.
+
+    >>> nk.patch_embed(np.arange(8.0).reshape(1, 1, 2, 4), np.ones((1, 1, 2, 2))).tolist()
+    [[[10.0], [18.0]]]
+    """
     return _PATCH_EMBED.apply((images, weight, bias, None), (), out)

@@ -6,7 +6,10 @@ import numpy as np
 
 
 def read_image(path: str | PathLike[str]) -> np.ndarray:
-    """Any picture that Pillow opens, as upright uint8 `(H, W, 3)`, with transparency over white. Else an `OSError`."""
+    """Any picture that Pillow opens, as upright uint8 `(H, W, 3)`, with transparency over white.
+
+    It needs Pillow. A file that cannot be read is an `OSError`.
+    """
     from PIL import Image
 
     from nbkern.vision.pictures import upright_rgb

@@ -91,10 +91,13 @@ def sigmoid_focal_loss(
     grad_scale: Any = 1.0,
     out: Any = None,
 ) -> Any:
-    """`a * (1 - q)**gamma * binary_cross_entropy`, where `q` is the probability that the logit gives its target.
+    """`a * (1 - q)**gamma * binary_cross_entropy`, as torchvision's, where `q` is the probability of the target.
 
-    `a` is `alpha` for a target of 1 and `1 - alpha` for 0, or 1 for a negative `alpha`. With `return_grad` it gives
-    `(loss, grad_scale * gradient)`.
+    Targets run from 0 to 1, and may be bools or integers. `a` is `alpha` for a target of 1 and `1 - alpha` for 0, or 1
+    for a negative `alpha`. With `return_grad` it gives `(loss, grad_scale * gradient)`.
+
+    >>> nk.sigmoid_focal_loss([0.0, 0.0], [1, 0]).round(3).tolist()
+    [0.043, 0.13]
     """
     call = Call(_NAME)
     logits, targets = call.array("logits", logits), call.array("targets", targets)

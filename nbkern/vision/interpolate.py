@@ -90,8 +90,12 @@ def interpolate(
     *,
     out: Any = None,
 ) -> Any:
-    """`x` resized to `size`, or by `scale_factor`, as PyTorch does it. uint8 results are rounded and clamped.
+    """`x` resized to `size`, or by `scale_factor`, as PyTorch does it. uint8 works too, rounded once and clamped.
 
-    `mode` is "nearest", "nearest-exact", "bilinear" or "bicubic". `antialias` widens the filter when it shrinks.
+    `mode` is `"nearest"`, `"nearest-exact"`, `"bilinear"` or `"bicubic"`. `antialias` widens the filter when it
+    shrinks. Without it, a pixel with no weight has no effect, even if it is infinite or NaN.
+
+    >>> nk.interpolate(np.float32([[[0, 4]]]), (1, 4), mode="bilinear").round(3).tolist()
+    [[[0.0, 1.0, 3.0, 4.0]]]
     """
     return _INTERPOLATE.apply((x,), (size, scale_factor, mode, align_corners, antialias), out)

@@ -66,7 +66,14 @@ def _standardized_roughly(activation: Any) -> Any:
 
 
 def normalize(x: Any, mean: Any, std: Any, *, out: Any = None) -> Any:
-    """`(x - mean[c]) / std[c]` in each channel `c`. `out=x` works in place."""
+    """`(x - mean[c]) / std[c]` in each channel `c`. `out=x` works in place.
+
+    `mean` and `std` are one number, or one for each channel, on the host or the device. A zero in a `std` on the host
+    is an error. On the device it gives infinity or NaN.
+
+    >>> nk.normalize(np.float32([[[3, 5]], [[3, 5]]]), mean=(1, 3), std=2).tolist()
+    [[[1.0, 2.0]], [[0.0, 1.0]]]
+    """
     call = Call("normalize")
     x = call.array("x", x)
     check_images("normalize", layout_of(x))

@@ -94,7 +94,11 @@ def max_pool2d(
     *,
     out: Any = None,
 ) -> Any:
-    """The greatest pixel of each window, or NaN if it has one. `stride` is by default `kernel_size`."""
+    """The greatest pixel of each window, as PyTorch's, or NaN if it has one. `stride` is by default `kernel_size`.
+
+    >>> nk.max_pool2d(np.arange(8.0).reshape(1, 2, 4), 2).tolist()
+    [[[5.0, 7.0]]]
+    """
     return _MAX.apply((x,), (kernel_size, stride, padding, dilation, ceil_mode, False), out)
 
 
@@ -108,13 +112,20 @@ def avg_pool2d(
     *,
     out: Any = None,
 ) -> Any:
-    """The average of each window, with zeros as padding. `stride` is by default `kernel_size`."""
+    """The average of each window, as PyTorch's, with zeros as padding. `stride` is by default `kernel_size`.
+
+    >>> nk.avg_pool2d(np.arange(8.0).reshape(1, 2, 4), 2).tolist()
+    [[[2.5, 4.5]]]
+    """
     return _AVERAGE.apply((x,), (kernel_size, stride, padding, 1, ceil_mode, count_include_pad), out)
 
 
 def adaptive_avg_pool2d(x: Any, output_size: Any, *, out: Any = None) -> Any:
     """Result `i` of `n` averages the pixels from `floor(i * length / n)` to before `ceil((i + 1) * length / n)`.
 
-    None in `output_size` keeps that length.
+    `None` in `output_size` keeps that length.
+
+    >>> nk.adaptive_avg_pool2d(np.arange(6.0).reshape(1, 2, 3), (None, 2)).tolist()
+    [[[0.5, 1.5], [3.5, 4.5]]]
     """
     return _ADAPTIVE.apply((x,), (output_size,), out)

@@ -136,10 +136,19 @@ def preprocess(
     channels_last: bool = False,
     out: Any = None,
 ) -> Any:
-    """torchvision's antialiased `Resize(size)`, `CenterCrop(crop)`, `/ 255` and `Normalize(mean, std)`.
+    """torchvision's antialiased `Resize(size)`, `CenterCrop(crop)`, `/ 255` and `Normalize(mean, std)`, in one kernel.
 
-    `images` is uint8 `(N, H, W, C)`, or a list of `(H, W, C)`, `(H, W)` or Pillow images of any sizes. The result is
-    `(N, C, h, w)`, or `(C, h, w)` for one image by itself.
+    - `images` is uint8 `(N, H, W, C)`, or a list of `(H, W, C)`, `(H, W)` or Pillow images of any sizes, each on the
+      host or the device. The result is `(N, C, h, w)`, or `(C, h, w)` for one image by itself.
+    - `C` is 1, 3 or 4, and the same throughout a list. The images of a list must come out alike, so different shapes
+      need a `crop` or a `size` of `(height, width)`. One integer as `size` is the shorter side.
+    - A crop larger than the resized image is an error, where torchvision pads.
+    - `mean` and `std` are as for `normalize`. The modes are `interpolate`'s, and overshoot is clamped to 0 to 255.
+
+    >>> photographs = [np.zeros((6, 8, 3), np.uint8), np.full((5, 4, 3), 255, np.uint8)]
+    >>> x = nk.preprocess(photographs, 3, crop=2, mean=0.5, std=0.5)
+    >>> x.shape, x[:, 0, 0, 0].round(2).tolist()
+    ((2, 3, 2, 2), [-1.0, 1.0])
     """
     call, dtype = Call("preprocess"), as_dtype("preprocess: dtype", dtype)
     held, listed = held_as("preprocess", "dtype", dtype), isinstance(images, list | tuple)

@@ -134,10 +134,17 @@ def roi_align(
     *,
     out: Any = None,
 ) -> Any:
-    """torchvision's: each box is cut into `output_size` bins, and each bin averages a grid of bilinear samples.
+    """`(K, C, h, w)`, as torchvision's: each box is cut into `output_size` bins, which each average bilinear samples.
 
-    `boxes` is `(K, 5)` of `(image, x1, y1, x2, y2)`, a list with an `(L, 4)` for each image, or `(K, 4)` for one image.
-    The result is `(K, C, h, w)`. On the device, a box that is not finite or has no such image gives NaN.
+    `boxes` is `(K, 5)` of `(image, x1, y1, x2, y2)`; or a list with an `(L, 4)` for each image, which takes a launch
+    for each; or `(K, 4)` if `x` is one image. A box that is not finite, or whose image does not exist, is a
+    `ValueError` on the host. On the device that box's result is NaN.
+
+    A height or a width is at most 2^24, and `sampling_ratio` at most 1024. The work for a huge box is bounded by the
+    image's size.
+
+    >>> nk.roi_align(np.arange(4.0).reshape(1, 1, 2, 2), [[0, 0, 0, 2, 2]], 1, aligned=True).tolist()
+    [[[[1.5]]]]
     """
     call = Call("roi_align")
     x = call.input("x", x)

@@ -53,9 +53,18 @@ def _as_bytes(call: Call, data: Any) -> Array:
 
 
 class TernaryWeight:
-    """An (N, K) weight for `linear`, on the GPU: -1, 0 or +1, times a float16 scale for each 128 along K.
+    """An `(N, K)` weight for `linear`: -1, 0 or +1, times a float16 scale for each block of 128 along K.
 
-    Make one with `quantize`, `from_blocks` or `from_gguf`. It never changes.
+    Make one with `quantize`, `from_blocks` or `from_gguf`. K is a multiple of 128. A scale that is not finite is a
+    `ValueError` that names a block with it. Making a weight and `to_blocks` wait for the GPU, so a graph cannot record
+    them.
+
+    It stays on the GPU that made it, and never changes. It has a `shape`, `nbytes` (34 for each block) and `device`,
+    the index of its GPU. It pickles, and later versions of nbkern will open the pickle.
+
+    >>> weight = nk.TernaryWeight.quantize(np.full((1, 128), -0.5))
+    >>> weight.nbytes, nk.linear(np.ones(128, "f4"), weight).tolist()
+    (34, [-64.0])
     """
 
     __slots__ = ("__weakref__", "_units")
@@ -78,7 +87,14 @@ class TernaryWeight:
 
     @classmethod
     def quantize(cls, w: Any) -> "TernaryWeight":
-        """The least-squares fit to an (N, K) array. It is exact if that is already ternary with such scales."""
+        """The least-squares fit to a host or device matrix, a block at a time.
+
+        It is exact for a matrix that is already ternary with float16 scales. It is no way to compress an ordinary
+        model: the best fit to normal noise is off by 43% of its norm.
+
+        A weight that is not finite, or a fitted scale over 65504, is a `ValueError`. A scale below 6e-5 loses bits, as
+        float16 does, and one below 3e-8 becomes zero.
+        """
         return cls._quantized(_waiting_call("quantize"), "w", w)
 
     @classmethod
@@ -93,7 +109,12 @@ class TernaryWeight:
 
     @classmethod
     def from_blocks(cls, data: Any, shape: Any, format: str = PLAIN) -> "TernaryWeight":
-        """From bytes, or a uint8 array on the host or the device, in a `format` that `to_blocks` lists."""
+        """From bytes, or a uint8 array on the host or the device, in a `format` that `to_blocks` lists.
+
+        >>> weight = nk.TernaryWeight.from_blocks(bytes([0b10_01_00_10] * 32) + np.float16(3).tobytes(), (1, 128))
+        >>> nk.to_host(weight.dequantize())[0, :4].tolist()
+        [3.0, -3.0, 0.0, 3.0]
+        """
         return cls._repacked(_waiting_call("from_blocks"), "data", data, shape, format)
 
     @classmethod
@@ -110,14 +131,17 @@ class TernaryWeight:
 
     @classmethod
     def from_gguf(cls, path: str | os.PathLike[str], name: str) -> "TernaryWeight":
-        """From a TQ2_0 or TQ1_0 tensor of a GGUF file. It needs the `gguf` extra."""
+        """From the `TQ2_0` or `TQ1_0` matrix of that name in a GGUF file. It needs the `gguf` extra."""
         call, (data, shape) = _waiting_call("from_gguf"), gguf_file.read(path, name)
         if shape is None:
             return cls._quantized(call, "the tensor", data)
         return cls._repacked(call, "the tensor", data, shape, "tq2_0")
 
     def to_blocks(self, format: str = PLAIN) -> np.ndarray:
-        """A flat uint8 NumPy array, in "tq2_0_g128", "tq2_0_g128_soa", "q2_0_g128" or "tq2_0"."""
+        """A flat uint8 NumPy array, in `"tq2_0_g128"`, `"tq2_0_g128_soa"`, `"q2_0_g128"` or `"tq2_0"`.
+
+        For `"tq2_0"`, K must be a multiple of 256, and each pair of blocks must have one scale.
+        """
         with at_home(self._units.owner):
             call = _waiting_call("to_blocks")
             chosen = format_for(call.operation, format, self.shape[1])
@@ -131,7 +155,7 @@ class TernaryWeight:
             return download(blocks)
 
     def dequantize(self, dtype: Any = "float32", *, out: Any = None) -> Any:
-        """The dense weights, as an Array. Only bfloat16 rounds them."""
+        """The dense matrix, as an `Array`. Only bfloat16 rounds it."""
         call = Call("TernaryWeight.dequantize")
         units, dtype = call.input("the weight", self._units), as_dtype(f"{call.operation}: dtype", dtype)
         if dtype not in FLOATS:

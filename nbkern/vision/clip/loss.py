@@ -134,7 +134,16 @@ def clip_loss(
 ) -> Any:
     """The mean of both directions' mean InfoNCE over `logit_scale * a @ b.T`, for `a` and `b` of `(N, D)`.
 
-    With `return_grad` it gives the loss and then `grad_scale` times the gradients for `a`, `b` and `logit_scale`.
+    They are not normalized for you. `logit_scale` is a number or a device scalar, and is the factor itself, not its
+    logarithm. With `return_grad` it gives the loss and then `grad_scale` times the gradients for `a`, `b` and
+    `logit_scale`, and `out` is four. The last has the scale's shape and float type, or for a number the loss's type.
+
+    The logits are float32 unless an input is float64. With a scale of 100 their rounding is some 1e-5, and so is the
+    relative error of a tiny loss and of its gradients. For 16-bit inputs the similarities' gradient is rounded to that
+    type too, which shows if the embeddings are nearly all alike.
+
+    >>> round(float(nk.clip_loss(np.eye(2), np.eye(2), 2.0)), 3)
+    0.127
     """
     call = Call("clip_loss")
     a, b = call.input("a", a), call.input("b", b)
