@@ -52,13 +52,15 @@ def device_clock(contender: Contender, count: int) -> float:
     return milliseconds / 1e3 / count
 
 
-def race(contenders: dict[str, Contender], clock: Clock) -> dict[str, float]:
+def race(
+    contenders: dict[str, Contender], clock: Clock, rounds: int = _ROUNDS, seconds: float = _ROUND_SECONDS
+) -> dict[str, float]:
     """Each one's median. They take turns, in a changing order, so that drift in clocks and heat reaches all alike."""
-    counts = {name: math.ceil(_ROUND_SECONDS / wall_clock(each, 2)) for name, each in contenders.items()}
+    counts = {name: math.ceil(seconds / wall_clock(each, 2)) for name, each in contenders.items()}
     if clock is device_clock:  # equal runs, since a GPU slows as a run of heavy work goes on
         counts = {name: min(max(counts.values()), _LONGEST_ROUND * own) for name, own in counts.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(_ROUNDS):
+    for turn in range(rounds):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
             times[name].append(clock(contenders[name], counts[name]))
     return {name: statistics.median(each) for name, each in times.items()}

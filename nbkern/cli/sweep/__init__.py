@@ -1,0 +1,93 @@
+"""`nbkern bench --sweep`: random calls of every operation beside PyTorch's, the worst first."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import sys
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor, wait
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import track
+from rich.table import Table
+
+import nbkern as nk
+from nbkern.cli import UsageError
+from nbkern.cli.bench.case import installed, library
+from nbkern.cli.bench.conv_rows import use_cudnn_at_its_best
+from nbkern.cli.sweep.draws import DRAWS, Draw
+from nbkern.cli.sweep.measure import PeerError, compile_for, measure
+from nbkern.reference.accuracy import AccuracyError
+
+_SHOWN = 40
+_BYTES_PER_COMPILER = 4 << 30
+
+
+def chosen_draws(options: argparse.Namespace) -> list[Draw]:
+    if unknown := [word for word in options.words if word not in DRAWS]:
+        raise UsageError(f"the sweep has no operation {unknown[0]!r}; --sweep --list names them")
+    if options.draws < 1:
+        raise UsageError(f"--draws is {options.draws}; it takes 1 or more")
+    seed = random.randrange(10**6) if options.seed is None else options.seed
+    return [Draw(seed, name, number) for name in options.words or DRAWS for number in range(options.draws)]
+
+
+def compile_all(draws: Sequence[Draw]) -> None:
+    """On every core. A draw that fails here fails again when it is measured, or else is compiled then."""
+    workers = min(len(os.sched_getaffinity(0)), max(1, nk.device_info().free_memory // _BYTES_PER_COMPILER))
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        wait([pool.submit(compile_for, draw) for draw in reversed(draws)])
+
+
+def _ratio(case: dict[str, Any]) -> float:
+    return case["time"] / case["peer"]
+
+
+def show(report: dict[str, Any]) -> None:
+    cases = sorted((each for each in report["cases"] if each["limit"]), key=lambda each: -_ratio(each) / each["limit"])
+    table = Table(title=f"{report['gpu']}, seed {report['seed']}, microseconds", box=box.SIMPLE_HEAD, pad_edge=False)
+    for heading in "Operation", "Call", "Through", "nbkern", "Peer", "Floor", "Time / peer's":
+        table.add_column(heading, justify="left" if heading in ("Operation", "Call", "Through") else "right")
+    for case in cases[:_SHOWN]:
+        times = (f"{case[name]:,.1f}" if case[name] else "" for name in ("time", "peer", "floor"))
+        ratio = f"{'[red]' * (_ratio(case) > case['limit'])}{_ratio(case):.2f}"
+        table.add_row(case["operation"], case["call"].replace("[", r"\["), case["interface"], *times, ratio)
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    console.print(table)
+    for size in "large", "tiny":
+        if ratios := sorted(_ratio(each) for each in cases if each["size"] == size):
+            limit = next(each["limit"] for each in cases if each["size"] == size)
+            console.print(
+                f"{len(ratios)} {size} cases take a median {ratios[len(ratios) // 2]:.2f} of the peer's time; "
+                f"{sum(ratio > limit for ratio in ratios)} take more than {limit:g}."
+            )
+
+
+def run(draws: Sequence[Draw], options: argparse.Namespace) -> int:
+    """Exits with 1 if a result is wrong."""
+    if not (installed("torch") and installed("torchvision")):
+        raise UsageError("the sweep's peer and oracle are PyTorch and torchvision; install both")
+    compile_all(draws)
+    use_cudnn_at_its_best()
+    report: dict[str, Any] = {"gpu": nk.device_info().name, "seed": draws[0].seed}
+    report |= {"cases": [], "wrong": [], "skipped": []}
+    for draw in track(draws, "sweep", console=Console(stderr=True), transient=True):
+        try:
+            report["cases"].extend(measure(draw, options.compile))
+        except AccuracyError as error:
+            report["wrong"].append(f"{draw.operation}, draw {draw.number}: {draw.trial()}: {error}")
+            print(f"nbkern bench: {report['wrong'][-1]}", file=sys.stderr)
+        except (PeerError, nk.OutOfMemoryError, library("torch").OutOfMemoryError) as error:
+            report["skipped"].append(f"{draw.operation}, draw {draw.number}: {draw.trial()}: {error}")
+            print(f"nbkern bench: skipped {report['skipped'][-1]}", file=sys.stderr)
+        if not draw.tiny:  # each library would keep what the other needs
+            nk.empty_cache()
+            library("torch").cuda.empty_cache()
+    if options.json:
+        options.json.write_text(json.dumps(report, indent=1) + "\n")
+    show(report)
+    return int(bool(report["wrong"]))

@@ -1,0 +1,139 @@
+"""Checks and times one draw, through each interface."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+import nbkern as nk
+from nbkern.cli.bench import timing
+from nbkern.cli.bench.case import Contender, library
+from nbkern.cli.sweep.draws import Draw
+from nbkern.cli.sweep.interfaces import Arguments, Call, bound
+from nbkern.cli.sweep.trial import leaves
+from nbkern.dtypes import BY_NAME
+from nbkern.reference.accuracy import TOLERANCES, AccuracyError
+from nbkern.runtime.context import current
+from nbkern.runtime.driver import check, cu
+
+LARGE_SECONDS = 50e-6
+"""From here the peer's time is the GPU's, and not the host's."""
+LIMITS = {"tiny": 1.25, "large": 1.1}
+
+_LARGE_HOST_BYTES, _MOST_HOST_BYTES = 1 << 20, 16 << 20
+_SHORT_GRAPH = 10
+_SLOW_SECONDS = 0.02
+_PEAK = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
+
+
+class PeerError(Exception):
+    """PyTorch cannot make the call."""
+
+
+def _tensor(x: Any, device: Any) -> Any:
+    """Through a copy, since an array that PyTorch has seen costs its calls more."""
+    return (library("torch").from_dlpack(nk.to_device(x)) if isinstance(x, nk.Array | np.ndarray) else x).to(device)
+
+
+def _errors(results: Any, exact: Any) -> Iterator[tuple[float, float]]:
+    """The error of each result relative to its norm, and what its type allows. A list counts as one."""
+    torch = library("torch")
+    groups = [results] if type(results) is not tuple else results
+    for group, wanted in zip(groups, [exact] if type(exact) is not tuple else exact, strict=False):
+        got, want = ([_tensor(x, leaves(wanted)[0].device) for x in leaves(each)] for each in (group, wanted))
+        if [x.shape for x in got] != [x.shape for x in want]:
+            raise AccuracyError(f"the shape is {tuple(got[0].shape)}, not {tuple(want[0].shape)}")
+        wide = torch.float64 if max(got[0].itemsize, want[0].itemsize) == 8 else torch.float32
+        a, b = ((torch.cat([x.flatten() for x in each]) if len(each) > 1 else each[0]).to(wide) for each in (got, want))
+        size, dtype = b.norm().item() or 1, BY_NAME[str(got[0].dtype)[6:]]
+        yield (a - b).norm().item() / size, TOLERANCES.get(dtype, 0)
+
+
+def require_accuracy(results: Any, exact: Any, arguments: Arguments) -> None:
+    """Within the type's tolerance, or else twice PyTorch's own error."""
+    errors = list(_errors(results, exact))
+    if not all(error <= tolerance for error, tolerance in errors):
+        for (error, tolerance), (theirs, _) in zip(errors, _errors(arguments.peer()(), exact), strict=True):
+            if not error <= max(tolerance, 2 * theirs):
+                raise AccuracyError(f"the error is {error:.2g}, and PyTorch's {theirs:.2g}; the limit is {tolerance:g}")
+
+
+def _first_call(call: Call) -> tuple[Any, int]:
+    """Its results, and the bytes that it takes from the pool beyond them."""
+    pool = current().device.pool
+    nk.synchronize()
+    check(cu.cuMemPoolSetAttribute(pool, _PEAK, cu.cuuint64_t(0)))
+    before = int(check(cu.cuMemPoolGetAttribute(pool, cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_CURRENT)))
+    results = call()
+    peak = int(check(cu.cuMemPoolGetAttribute(pool, _PEAK)))
+    return results, max(0, peak - before - sum(x.nbytes for x in leaves(results)))
+
+
+def _race(ours: Call, theirs: Call, limit: float) -> tuple[float, float]:
+    """A glance, and if that finds ours behind, a longer look."""
+    contenders = {"ours": Contender(ours, [()]), "theirs": Contender(theirs, [()])}
+    once = timing.wall_clock(contenders["theirs"], 1)
+    if once > _SLOW_SECONDS and (our_time := timing.wall_clock(contenders["ours"], 1)) < once / 2:
+        return our_time, once
+    times = timing.race(contenders, timing.wall_clock, 3, 1e-3)
+    if 0.97 * limit < times["ours"] / times["theirs"] < 1.3 * limit:
+        times = timing.race(contenders, timing.wall_clock, 5, 4e-3)
+    return times["ours"], times["theirs"]
+
+
+def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
+    """A case for each interface. Times are in microseconds."""
+    trial, torch = draw.trial(), library("torch")
+    torch.manual_seed(draw.seed)
+    arguments = Arguments(trial)
+    try:
+        exact, peer = arguments.exact(), arguments.peer()
+        peer()
+    except RuntimeError as error:
+        raise PeerError(str(error).partition("\n")[0]) from None
+    alone = timing.wall_clock(Contender(peer, [()]), 3)
+    count = 1 if alone > 4 * LARGE_SECONDS or trial.prepares else _SHORT_GRAPH
+    busy = not draw.tiny and min(alone, timing.device_clock(Contender(peer, [()]), 3)) >= LARGE_SECONDS
+    for interface in trial.interfaces:
+        on_host = interface == "NumPy"
+        if on_host and trial.nbytes > _MOST_HOST_BYTES and not trial.from_host and draw.number % 20 != 1:
+            continue  # the peer takes a second over each
+        if interface in ("NumPy", "graph"):
+            ours, theirs = arguments.on_host() if on_host else arguments.recorded(count)
+        else:
+            ours, theirs = arguments.on_arrays() if interface == "Array" else arguments.on_tensors(), peer
+        results, workspace = _first_call(ours)
+        require_accuracy(results, exact, arguments)
+        moved = trial.nbytes + sum(x.nbytes for x in leaves(results))
+        del results
+        large = trial.nbytes >= _LARGE_HOST_BYTES if on_host else busy
+        size = "tiny" if draw.tiny else "large" if large else "middle"
+        limit = LIMITS[size] if large or (draw.tiny and interface == "Array") else None
+        calls = count if interface == "graph" else 1
+        time, their_time = (each / calls for each in _race(ours, theirs, limit or math.inf))
+        floor = max(moved / timing.copy_rate(), trial.operations / timing.product_rate())
+        if compiled and large and interface == "Array" and not trial.prepares and time > LIMITS["large"] * floor:
+            (theirs := arguments.peer(compiled=True))()
+            their_time = min(their_time, _race(ours, theirs, LIMITS["large"])[1])
+        del ours, theirs
+        yield {
+            "operation": draw.operation,
+            "draw": draw.number,
+            "call": str(trial),
+            "interface": interface,
+            "size": size,
+            "time": 1e6 * time,
+            "peer": 1e6 * their_time,
+            "floor": 1e6 * floor if large and not on_host else None,
+            "limit": limit,
+            "bytes": moved,
+            "workspace": workspace,
+        }
+
+
+def compile_for(draw: Draw) -> None:
+    """Makes the call on zeros, which leaves its kernels in the cache."""
+    trial = draw.trial()
+    bound(trial, trial.ours, *trial.arguments(lambda each: each.view(nk.zeros(each.buffer_size, each.dtype))))()
+    nk.empty_cache()
