@@ -5,7 +5,8 @@ from nbkern._version import __version__
 from nbkern.elementwise.activations import bias_add, gelu, relu, relu_grad, sigmoid, silu
 from nbkern.elementwise.arithmetic import add, axpy, divide, exp, log, multiply, power, sqrt, subtract
 from nbkern.elementwise.cast import cast
-from nbkern.elementwise.copy import concatenate, copy, to_device, to_host
+from nbkern.elementwise.concatenate import concatenate
+from nbkern.elementwise.copy import copy, to_device, to_host
 from nbkern.elementwise.fuse import fuse
 from nbkern.elementwise.prefetch import prefetch
 from nbkern.errors import CudaError, NoDeviceError, OutOfMemoryError

@@ -366,3 +366,35 @@ def test_inside_a_cupy_graph():
         increment[1, 64, cuda.external_stream(side.ptr)](y, 1)
         side.end_capture().launch()
         assert holds_only(y, 10)
+
+
+@pytest.mark.parametrize(("born", "used"), [("default", "default"), ("side", "default"), ("default", "side")])
+@races
+def test_lists_of_tensors_are_ordered_and_protected(torch, stall, born, used, value):
+    library = Torch()
+    library.side = library.new_stream()
+    with on(library, born):
+        tensors, out = [library.full(0) for _ in range(3)], [library.full(0).half() for _ in range(3)]
+    nk.synchronize()
+    with on(library, used):
+        with nk.stream(library.current()):
+            stall()
+        tensors[2] += value
+        with nk.stream():
+            stall()
+            nk.cast_many(tensors, "float16", out=out)
+            joined = nk.concatenate(tensors)
+        del tensors
+        with on(library, born):
+            others = [library.full(-1) for _ in range(20)]
+        assert out[2].tolist() == [value] * 64
+    assert nk.to_host(joined).tolist() == [0] * 128 + [value] * 64 and others
+
+
+def test_a_list_may_have_any_tensors(torch):
+    plain = torch.full((2, 2), 3.0, device="cuda")
+    for other in plain.T, torch.nn.Parameter(plain), plain.cpu(), torch.from_dlpack(nk.to_device(plain)):
+        assert float(nk.global_norm([plain, other])) == pytest.approx(72**0.5)
+    for other in plain.to_sparse(), plain.to("meta"), torch._neg_view(plain), plain.to(torch.complex64):
+        with pytest.raises(TypeError, match=r"global_norm: arrays\[1\]"):
+            nk.global_norm([plain, other])

@@ -11,7 +11,16 @@ from nbkern.runtime.context import current
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch
 
+MOST_REMEMBERED = 512
 _PLAIN = {int, float, bool, str, type(None)}
+
+
+def remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
+    """For a cache that is filled by hand. It starts again when it is full."""
+    if len(cache) >= MOST_REMEMBERED:
+        cache.clear()
+    cache[key] = value
+    return value
 
 
 class _Floats(tuple[float, ...]):

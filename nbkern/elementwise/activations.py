@@ -20,7 +20,6 @@ from nbkern.memory.views import as_axis
 from nbkern.runtime.formula import Formula
 
 _LOG2_E = math.log2(math.e)
-_SQRT_HALF = math.sqrt(0.5)
 _TANH_SLOPE = 2 * math.sqrt(2 / math.pi)
 _VANISHED = 1000.0
 """Below minus this, x times a sigmoid or a normal tail is 0 in every type. Clamping avoids infinity times 0."""
@@ -30,8 +29,22 @@ def _relu(x: Any) -> Any:
     return 0 if x <= 0 else x
 
 
+_TAIL_FIT = (
+    -0.0009468729514565323, 0.008256920551083638, -0.029958709813248652, 0.055419499684666626,
+    -0.04518319075572361, -0.01853841120945037, 0.09472373072314552, -0.13722785169603613,
+    0.12336310523922293, -0.07404831892863746, 0.04975718865504704, 0.0046414132758215345,
+    0.03321499459321963, 0.0384994246704661, 0.0500586322093496, 0.05927880702448115,
+    0.06691447776764113, 0.07217180084435812, 0.07480168263053516, 0.07480167748551439,
+)  # fmt: skip
+
+
 def _gelu_float64(x: Any) -> Any:
-    return 0.5 * max(x, -_VANISHED) * math.erfc(-_SQRT_HALF * x)
+    # As below, with a Chebyshev fit within 1e-14. With erfc, arithmetic would take longer than memory.
+    size = _VANISHED if abs(x) > _VANISHED else abs(x)
+    t, fit = 1 / (1 + 0.1875 * size), 0.0
+    for coefficient in _TAIL_FIT:
+        fit = fit * t + coefficient
+    return (x if x > 0 else 0) - size * t * fit * math.exp(-0.5 * size * size)
 
 
 def _gelu(x: Any) -> Any:

@@ -1,18 +1,17 @@
 """Copies: within the GPU, to it and from it."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from nbkern.dispatch.call import AnyArray, Call
 from nbkern.dispatch.overlap import overlaps
-from nbkern.dtypes import FP8, as_dtype, promote
+from nbkern.dtypes import as_dtype
 from nbkern.elementwise.cast import caster
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.layout import broadcasts_to, channels_last_order, dense_layout
-from nbkern.memory.transfer import upload, upload_into
-from nbkern.memory.views import as_axis
+from nbkern.memory.transfer import download, upload, upload_into
+from nbkern.runtime.context import current
 
 
 def _copy_to(call: Call, source: AnyArray, target: AnyArray, out: Any) -> Any:
@@ -74,6 +73,8 @@ def to_host(x: Any, *, out: Any = None) -> Any:
     >>> nk.to_host(nk.zeros(2)).tolist()
     [0.0, 0.0]
     """
+    if out is None and type(x) is Array and x.owner.sole is current().stream and not x.owner.sole.recording:
+        return download(x)
     call = Call("to_host", on_host=True)
     source, target = call.array("x", x), call.target(out)
     if isinstance(target, Array):
@@ -81,37 +82,4 @@ def to_host(x: Any, *, out: Any = None) -> Any:
     if target is not None:
         return _copy_to(call, source, target, out)
     call.deliver(call.input("x", source), None, None)
-    return call.finish()[0]
-
-
-def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, out: Any = None) -> Any:
-    """The arrays joined along `axis`, or flattened and joined if it is `None`. The result is in C order.
-
-    >>> nk.concatenate([[1, 2], [3]]).tolist()
-    [1, 2, 3]
-    """
-    call = Call("concatenate")
-    if not np.iterable(arrays):
-        raise TypeError(f"concatenate: arrays is a {type(arrays).__name__}; it takes a sequence of arrays")
-    parts = [call.input(f"arrays[{i}]", each) for i, each in enumerate(arrays)]
-    if not parts:
-        raise ValueError("concatenate: arrays is empty; it takes at least one array")
-    if axis is None:
-        parts, axis = [part.reshape(-1) for part in parts], 0
-    first, dtypes = parts[0].shape, {part.dtype for part in parts}
-    axis = as_axis("concatenate: axis", axis, len(first))
-    for i, part in enumerate(parts):
-        if part.ndim != len(first) or part.shape[:axis] + part.shape[axis + 1 :] != first[:axis] + first[axis + 1 :]:
-            raise ValueError(
-                f"concatenate: arrays[{i}] has shape {part.shape} and arrays[0] has shape {first}; "
-                f"it takes shapes that differ along axis {axis} alone"
-            )
-    if len(dtypes) > 1 and dtypes.intersection(FP8):
-        raise TypeError(f"concatenate: arrays has the types {sorted(map(str, dtypes))}; FP8 joins only its own type")
-    dtype = promote(dtypes) if len(dtypes) > 1 else parts[0].dtype
-    shape = (*first[:axis], sum(part.shape[axis] for part in parts), *first[axis + 1 :])
-    result, start = call.checked_result(out, dense_layout(shape, dtype), reads=parts), 0
-    for part in parts:
-        caster("concatenate", dtype).run([part], [result.restrided(part.shape, result.strides, start)])
-        start += part.shape[axis] * result.strides[axis]
     return call.finish()[0]

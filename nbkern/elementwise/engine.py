@@ -7,6 +7,7 @@ import numpy as np
 
 from nbkern.dispatch.call import Call
 from nbkern.dispatch.scalars import KINDS, as_scalar, word_maker
+from nbkern.dispatch.shortcut import remember
 from nbkern.dtypes import Kind
 from nbkern.elementwise.streaming import might_stream, should_stream, stream_through
 from nbkern.intrinsics.define import Function
@@ -19,7 +20,6 @@ from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Launch
 
-_MOST_PLANS = 512
 _SEVERAL = (tuple, list)
 _DIRECT = {Array, *KINDS}
 
@@ -43,13 +43,6 @@ class _Plan(NamedTuple):
     """The inputs that go by value, and what makes each a word."""
     hazards: tuple[tuple[int, int, int, bool], ...]
     """For each input: the distances from `out` between which they overlap, and whether a distance of 0 is safe."""
-
-
-def _remember(cache: dict[Any, Any], key: Any, value: Any) -> Any:
-    if len(cache) >= _MOST_PLANS:
-        cache.clear()
-    cache[key] = value
-    return value
 
 
 def _memory_order(sources: Sequence[Layout], shape: Shape) -> Shape:
@@ -115,7 +108,7 @@ class Map:
             if type(returned) is Array:
                 plan = self._plan(key[1:], (returned.layout,))
                 new, hazards = (returned.layout, ()) if out is None else (None, plan.hazards)
-                _remember(self._shortcuts, key, (plan.launch, plan.scalars, new, hazards))
+                remember(self._shortcuts, key, (plan.launch, plan.scalars, new, hazards))
             return returned
         return self.finish(call, self._operands(call, inputs), out)
 
@@ -148,7 +141,7 @@ class Map:
         """The operation with every check, as part of `call`."""
         operands = self._operands(call, inputs)
         sources = tuple([layout_of(x) if isinstance(x, Array | np.ndarray) else type(x) for x in operands])
-        body, shape, order = self._results.get(sources) or _remember(self._results, sources, self._analyze(sources))
+        body, shape, order = self._results.get(sources) or remember(self._results, sources, self._analyze(sources))
         outs, targets = call.targets(out, len(body.results) if body.several else None)
         for target in targets:
             if target is not None and target.shape != shape and broadcasts_to(shape, target.shape):
@@ -185,7 +178,7 @@ class Map:
     def _body(self, sources: Sequence[Any]) -> Body:
         kinds = tuple(each.dtype if type(each) is Layout else KINDS[each] for each in sources)
         key = tuple(map(repr, kinds))  # np.dtype(float) == float, but they promote differently
-        return self._bodies.get(key) or _remember(self._bodies, key, self._specialize(kinds))
+        return self._bodies.get(key) or remember(self._bodies, key, self._specialize(kinds))
 
     def _analyze(self, sources: Sequence[Any]) -> tuple[Body, Shape, Shape]:
         arrays = {name: each for name, each in zip(self.parameters, sources, strict=True) if type(each) is Layout}
@@ -209,4 +202,4 @@ class Map:
                 scalars.append((i, word_maker(f"{self.name}: {name}", KINDS[source], stored, must_fit)))
             inputs.append(source if type(source) is Layout else stored)
         plan = _Plan(plan_walk(body.function, inputs, targets), tuple(scalars), tuple(hazards))
-        return _remember(self._plans, sources + targets, plan)
+        return remember(self._plans, sources + targets, plan)

@@ -61,7 +61,9 @@ def _beats_cublas(problem: Problem, gpu: Device) -> bool:
     if (few or narrow) and (not cublas.has_epilogue(problem) or (narrow and dense.drifts(problem))):
         return True
     if few:
-        return problem.sides[3] >= _SHORTEST_STREAM and (not narrow or runs_along_k(few_rows.weights_of(problem)))
+        weights = few_rows.weights_of(problem)
+        streams = runs_along_k(weights) or (not narrow and addressable(transposed(weights)))
+        return streams and problem.sides[3] >= _SHORTEST_STREAM
     if not narrow:
         return _splitting_pays(problem) and not problem.tf32
     aligned = all(addressable(each) or addressable(transposed(each)) for each in (problem.a, problem.b, problem.c))

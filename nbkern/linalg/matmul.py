@@ -108,7 +108,8 @@ def linear(
     - `x` is float32, float16 or bfloat16, and the result has its type and place. `out_dtype` is not float64.
     - `x` is never quantized. A block is summed before it is scaled, so an `x` above about 1e33 can overflow where the
       dense product would not.
-    - The backends `"auto"` and `"nbkern"` are the same, and there is no `"cublas"`.
+    - There is no backend `"cublas"`. `"auto"` is `"nbkern"`, except that for a float32 `x` of 1,024 rows or more it
+      decodes a weight of up to 128 rows, and takes the dense product.
     - A `config` runs the many-row kernel. `tile_k` must be 128; `tile_m` counts rows of the weight, and `tile_n` rows
       of `x`. Its stages must also fit as dense ones.
 

@@ -9,6 +9,9 @@ import numpy as np
 from numba import cuda
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.lists import at_once
+from nbkern.dispatch.scalars import float_word
+from nbkern.dispatch.shortcut import remember
 from nbkern.dtypes import BOOL, FLOAT32, FLOAT64, as_dtype, computed_as, is_float
 from nbkern.elementwise.factor import Factor, factor_reader
 from nbkern.intrinsics.bits import u32
@@ -25,7 +28,6 @@ from nbkern.memory.layout import dense_layout, dense_like
 from nbkern.optim.engine.columns import (
     Column,
     Places,
-    all_ours,
     arrays_like,
     input_column,
     layouts_like,
@@ -42,6 +44,8 @@ from nbkern.reduce.engine.plan import run
 from nbkern.reduce.engine.ports import Port, writer
 from nbkern.reduce.engine.team import converger
 from nbkern.reduce.moments import squares
+from nbkern.runtime.access import claim_again
+from nbkern.runtime.context import current
 
 _always = device(lambda words, index: (True, words))
 _either = pairwise(device(lambda a, b: a | b))
@@ -159,10 +163,9 @@ def _fits(sources: Places, targets: Places, dtype: np.dtype) -> bool:
 
 def _given_results(call: Call, column: Column, dtype: np.dtype, outs: Sequence[Any]) -> tuple[Column, Places]:
     """The arrays to compute into, and where the user's lie."""
-    if all_ours(outs) and not any(each.readonly for each in outs):
-        results = Column(outs)
+    if described := at_once(call, "out", outs, write=True):
+        results = Column(outs, described)
         if _fits(column.places, results.places, dtype):
-            call.use_all("out", [each.owner for each in outs], True)
             return results, results.places
     targets = [call.required_target(each, f"out[{i}]") for i, each in enumerate(outs)]
     places, layouts = places_of(targets), layouts_like(column.layouts, dtype)[0]
@@ -181,6 +184,10 @@ def _check_flag(flag: Places, *others: Places) -> None:
             raise ValueError(f"cast_many: found_inf and {name}[{i}] share memory; it takes separate arrays")
 
 
+_repeats: dict[Any, tuple[Any, Any]] = {}
+"""A training loop casts the same `Array`s into the same others at every step. Such a call has passed every check."""
+
+
 def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, found_inf: Any = None) -> list[Any]:
     """A list of each float array times `scale`, a number or a device scalar, rounded once to the float type `dtype`.
 
@@ -190,6 +197,17 @@ def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, fou
     >>> [x.tolist() for x in nk.cast_many([np.float16([2, 4]), np.float16([8])], "float32", scale=0.5)]
     [[1.0, 2.0], [4.0]]
     """
+    stream, key = current().stream, None
+    if type(arrays) is type(out) is list and type(scale) is float and type(dtype) in (str, type) and found_inf is None:
+        marks, both = stream.marks, arrays + out
+        facts = [(x.address, x.layout, x.readonly) for x in both if type(x) is Array and x.owner.sole is stream]
+        key = (dtype, len(out), *facts) if len(facts) == len(both) else None
+        tables, word = _repeats.get(key, (None, None))
+        if tables and all(each.is_ready(stream, False) for each in tables.memory):
+            tables.run((0, word(scale), 0))
+            if stream.marks != marks:
+                claim_again(stream, [(x.owner, i >= len(arrays)) for i, x in enumerate(both)])
+            return list(out)
     call, column, held = _begin("cast_many", arrays)
     dtype = as_dtype("cast_many: dtype", dtype)
     if not is_float(dtype):
@@ -211,6 +229,9 @@ def cast_many(arrays: Any, dtype: Any, *, scale: Any = 1.0, out: Any = None, fou
     if isinstance(scale, Array) and (out is not None or flag is not None):  # it may be one of those
         scale = packed(scale)
     factor, recipe = Factor(scale, held), _casting(None if flag is None else flag.dtype, held)
-    Planned(call, recipe, [column, results]).run(0 if flag is None else flag.address, *factor.words)
+    planned = Planned(call, recipe, [column, results])
+    planned.run(0 if flag is None else flag.address, *factor.words)
+    if key and results.places is others[1] and planned.repeatable:
+        remember(_repeats, key, (planned.repeatable, float_word(held)))
     finished = call.finish()[: len(results.arrays)]
     return list(out if out is not None else finished if call.on_host else results.arrays)

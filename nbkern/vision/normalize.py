@@ -13,7 +13,7 @@ from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.division import reciprocal
 from nbkern.memory.array import Array, packed
 from nbkern.memory.interchange import layout_of
-from nbkern.memory.layout import dense_layout
+from nbkern.memory.layout import Layout, layout
 from nbkern.memory.transfer import upload_constant
 from nbkern.runtime.devices import Device
 from nbkern.vision.images import check_images
@@ -36,24 +36,37 @@ def _constant(
     return upload_constant(values)
 
 
+@lru_cache(maxsize=256)
+def _spread(operation: str, name: str, given: Layout, channels: int) -> Layout:
+    """A device array's layout as `(channels, 1, 1)`."""
+    _check_length(f"{operation}: {name}", given.shape, channels)
+    refuse_fp8(operation, [name], [given.dtype])
+    stride = given.strides[given.shape.index(channels)] if given.size > 1 else 0
+    return layout((channels, 1, 1), (stride, 0, 0), given.dtype, given.phase)
+
+
 def _per_channel(call: Call, name: str, given: Any, channels: int, held: np.dtype, divides: bool) -> Array:
+    """On the device, as `(channels, 1, 1)`. Those from the host have the type `held`, and are kept for later."""
     subject = f"{call.operation}: {name}"
     if not (type(given) in (tuple, list) and {float, int}.issuperset(map(type, given))):
         given = call.array(name, given)
-        _check_length(subject, given.shape, channels)
         if isinstance(given, Array):
-            refuse_fp8(call.operation, [name], [given.dtype])
-            given, wanted = converted(given, held).reshape(-1, 1, 1), dense_layout((channels, 1, 1), held)
-            return given if len(given) == channels and given.layout.dense else packed(given, wanted)
+            return Array(given.address, _spread(call.operation, name, given.layout, channels), given.owner)
+        _check_length(subject, given.shape, channels)
         given = given.reshape(-1).tolist()
     constant = _constant(subject, tuple(given), channels, held, divides, call.stream.device)
     call.use(name, constant.owner, False)
     return constant
 
 
-def statistics(call: Call, mean: Any, std: Any, channels: int, held: np.dtype) -> tuple[Array, Array]:
-    """Each on the device, as a dense `(channels, 1, 1)`. Those from the host are kept for the next call."""
+def _both(call: Call, mean: Any, std: Any, channels: int, held: np.dtype) -> tuple[Array, Array]:
     return _per_channel(call, "mean", mean, channels, held, False), _per_channel(call, "std", std, channels, held, True)
+
+
+def statistics(call: Call, mean: Any, std: Any, channels: int, held: np.dtype) -> list[Array]:
+    """Each without gaps, in the type `held`."""
+    both = [converted(each, held) for each in _both(call, mean, std, channels, held)]
+    return [each if each.layout.dense else packed(each) for each in both]
 
 
 def _standardized(activation: Any) -> Any:
@@ -77,6 +90,6 @@ def normalize(x: Any, mean: Any, std: Any, *, out: Any = None) -> Any:
     call = Call("normalize")
     x = call.array("x", x)
     check_images("normalize", layout_of(x))
-    operands = x, *statistics(call, mean, std, x.shape[-3], computed_as(layout_of(x).dtype))
+    operands = x, *_both(call, mean, std, x.shape[-3], computed_as(layout_of(x).dtype))
     formula = _standardized_roughly if x.dtype in HALVES else _standardized
     return activated("normalize", ("x", "mean", "std"), formula, None, None).finish(call, operands, out)

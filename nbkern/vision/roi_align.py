@@ -28,6 +28,7 @@ from nbkern.vision.roi_kernel import Regions, Variant, kernel
 MOST_CHANNELS = 16
 """For a thread."""
 TEAM = 4
+FEW_PACKS = 4
 FEWEST_THREADS = 128
 PIXELS_FOR_A_BIN = 8
 PREFETCHED_BYTES = 16 << 20
@@ -61,11 +62,14 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
     if is_channels_last(source):
         together = pack_across_channels(source, target)
         lanes = min(channels // together, LINE_BYTES // (together * source.dtype.itemsize), WARP)
+    plenty = target.size / (together * processors * BUSY_THREADS)
+    # With few channels, locating the samples is most of the work, and a bin's threads would each repeat it.
+    if few := plenty >= FEW_PACKS and channels // together < 2 * FEW_PACKS:
+        lanes = 1
     step = lanes * together
-    plenty = target.size / (together * processors * BUSY_THREADS) * (TEAM if step == 1 else 1)
-    packs = power_within(min(MOST_CHANNELS // together, channels // step, plenty))
-    packs = packs if 0 <= source.strides[1] < 1 << 31 else 1
-    if step == 1:
+    packs = power_within(min(MOST_CHANNELS // together, channels // step, plenty * (TEAM if step == 1 else 1)))
+    packs = 1 if not 0 <= source.strides[1] < 1 << 31 else 3 if few and channels == 3 * step else packs
+    if step == 1 and not few:
         lanes = team = min(TEAM, packs)
     padded = columns + -columns % min(WARP // team, power_within(2 * columns - 1)) if team > 1 else columns
     box, slices = rows * padded * lanes, -(-channels // (packs * step))

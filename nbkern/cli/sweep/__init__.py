@@ -84,7 +84,7 @@ def run(draws: Sequence[Draw], options: argparse.Namespace) -> int:
         except (PeerError, nk.OutOfMemoryError, library("torch").OutOfMemoryError) as error:
             report["skipped"].append(f"{draw.operation}, draw {draw.number}: {draw.trial()}: {error}")
             print(f"nbkern bench: skipped {report['skipped'][-1]}", file=sys.stderr)
-        if not draw.tiny:  # each library would keep what the other needs
+        if draw.size == "large":  # each library would keep what the other needs
             nk.empty_cache()
             library("torch").cuda.empty_cache()
     if options.json:

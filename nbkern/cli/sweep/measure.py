@@ -17,11 +17,9 @@ from nbkern.reference.accuracy import TOLERANCES, AccuracyError
 from nbkern.runtime.context import current
 from nbkern.runtime.driver import check, cu
 
-LARGE_SECONDS = 50e-6
-"""From here the peer's time is the GPU's, and not the host's."""
 LIMITS = {"tiny": 1.25, "large": 1.1}
 
-_LARGE_HOST_BYTES, _MOST_HOST_BYTES = 1 << 20, 16 << 20
+_MOST_HOST_BYTES = 16 << 20
 _SHORT_GRAPH = 10
 _SLOW_SECONDS = 0.02
 _PEAK = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
@@ -92,9 +90,8 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
         peer()
     except RuntimeError as error:
         raise PeerError(str(error).partition("\n")[0]) from None
-    alone = timing.wall_clock(Contender(peer, [()]), 3)
-    count = 1 if alone > 4 * LARGE_SECONDS or trial.prepares else _SHORT_GRAPH
-    busy = not draw.tiny and min(alone, timing.device_clock(Contender(peer, [()]), 3)) >= LARGE_SECONDS
+    size = draw.size
+    large, count = size == "large", 1 if size == "large" or trial.prepares else _SHORT_GRAPH
     for interface in trial.interfaces:
         on_host = interface == "NumPy"
         if on_host and trial.nbytes > _MOST_HOST_BYTES and not trial.from_host and draw.number % 20 != 1:
@@ -107,9 +104,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
         require_accuracy(results, exact, arguments)
         moved = trial.nbytes + sum(x.nbytes for x in leaves(results))
         del results
-        large = trial.nbytes >= _LARGE_HOST_BYTES if on_host else busy
-        size = "tiny" if draw.tiny else "large" if large else "middle"
-        limit = LIMITS[size] if large or (draw.tiny and interface == "Array") else None
+        limit = LIMITS[size] if large or (size == "tiny" and interface == "Array") else None
         calls = count if interface == "graph" else 1
         time, their_time = (each / calls for each in _race(ours, theirs, limit or math.inf))
         floor = max(moved / timing.copy_rate(), trial.operations / timing.product_rate())
@@ -125,7 +120,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
             "size": size,
             "time": 1e6 * time,
             "peer": 1e6 * their_time,
-            "floor": 1e6 * floor if large and not on_host else None,
+            "floor": 1e6 * floor if large and "graph" in trial.interfaces and not on_host else None,
             "limit": limit,
             "bytes": moved,
             "workspace": workspace,

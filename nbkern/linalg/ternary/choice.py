@@ -8,20 +8,25 @@ import numpy as np
 from nbkern.dtypes import FLOAT16, FLOAT32, HALVES, as_dtype
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.intrinsics.mma import OLDEST_MMA
-from nbkern.linalg.choice import obstacle
+from nbkern.linalg.choice import choose, obstacle
 from nbkern.linalg.hopper import float32
 from nbkern.linalg.hopper.config import GemmConfig
-from nbkern.linalg.problem import A, Gemm, Planner, Problem, addressable, by_columns
+from nbkern.linalg.problem import A, B, Gemm, Planner, Problem, addressable, by_columns
 from nbkern.linalg.stacks import as_one_matrix
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.linalg.ternary import cost, few_rows, many_rows
+from nbkern.linalg.ternary.expand import expander
 from nbkern.linalg.ternary.many_rows import TernaryConfig
 from nbkern.linalg.ternary.methods import Method, by_arithmetic, by_mma, by_pieces_abreast
 from nbkern.linalg.ternary.units import BLOCK
+from nbkern.memory.array import allocate
+from nbkern.memory.layout import dense_layout, layout
 from nbkern.runtime.devices import Device
 
 _TALL = 128
 """Rows, below which the matrices of a batch would each read the weights for too little."""
+_NARROW, _VERY_TALL = 128, 1024
+"""On so few weights, multiplying a tall float32 x takes less time than splitting it would."""
 
 
 def _with_x(usable: bool, problem: Problem, planner: Planner) -> Gemm:
@@ -54,10 +59,26 @@ def _on_many_rows(config: TernaryConfig | None, gpu: Device, exactly: Planner, p
     return _with_x(not by_columns(problem.a), problem, split)  # the pieces are aligned, but lie as x does
 
 
+def _expanded(gpu: Device, problem: Problem) -> Gemm:
+    """As a dense product, with the weights decoded first."""
+    matrix = dense_layout(problem.b.shape[:0:-1], FLOAT32)
+    expand, b = expander(matrix), layout(problem.b.shape, (0, *matrix.strides[::-1]), FLOAT32, 0)
+    multiply = choose("linear", "auto", None, gpu, problem.replacing({B: b}))
+
+    def gemm(x: int, units: int, *words: int) -> None:
+        weights = allocate(matrix)
+        expand(units, weights.address)
+        multiply(x, weights.address, *words)
+
+    return gemm
+
+
 def _choose(backend: str, config: TernaryConfig | None, gpu: Device, problem: Problem) -> Gemm:
     (batch, m, n, k), few = problem.sides, partial(_on_few_rows, backend == "tiled", gpu)
     if batch > 1 and m < _TALL:
         return as_one_matrix(problem, partial(_choose, backend, config, gpu))
+    if backend == "auto" and not config and problem.dtype == FLOAT32 and n <= _NARROW and m >= _VERY_TALL:
+        return _expanded(gpu, problem)
     reason = obstacle(problem, (A,))
     if config and reason:
         raise ValueError(f"linear: config's kernel cannot run {m} x {n} x {k}: {reason}")

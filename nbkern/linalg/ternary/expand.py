@@ -25,19 +25,17 @@ from nbkern.linalg.ternary.units import (
     unit_reader,
     units_down,
 )
-from nbkern.memory.array import Array
-from nbkern.runtime.kernel import Kernel
+from nbkern.memory.layout import Layout
+from nbkern.runtime.kernel import Kernel, Launch
 
 _WARPS = 4
 
 
-def expand(units: Array, into: Array) -> None:
-    """For an array with aligned rows."""
-    (n, k), down = into.shape, units_down(into.shape[0])
-    if count := down * k // BLOCK:
-        kernel = _kernel(into.dtype)
-        launch = kernel.configure(-(-count // _WARPS), kernel.threads, n, into.strides[0], down, divisor(k // BLOCK))
-        launch(units.address, into.address)
+def expander(into: Layout) -> Launch:
+    """For the addresses of the units, and of a matrix with aligned rows that is not empty."""
+    (n, k), kernel = into.shape, _kernel(into.dtype)
+    down, across = units_down(n), k // BLOCK
+    return kernel.configure(-(-down * across // _WARPS), kernel.threads, n, into.strides[0], down, divisor(across))
 
 
 @cache

@@ -11,7 +11,7 @@ from nbkern.errors import check_pickle_format
 from nbkern.linalg.problem import addressable
 from nbkern.linalg.stacks import single
 from nbkern.linalg.ternary import gguf_file, packing
-from nbkern.linalg.ternary.expand import expand
+from nbkern.linalg.ternary.expand import expander
 from nbkern.linalg.ternary.fit import fitted
 from nbkern.linalg.ternary.formats import FORMATS, PLAIN, format_for
 from nbkern.linalg.ternary.packing import INFINITE_SCALE, NAN_SCALE, PLUS_TWO, TWO_SCALES
@@ -163,7 +163,8 @@ class TernaryWeight:
         fresh = dense_layout(self.shape, dtype)
         result = call.checked_result(out, fresh)
         aligned = result if addressable(single(result.layout)) else allocate(fresh)
-        expand(units, aligned)
+        if aligned.size:
+            expander(aligned.layout)(units.address, aligned.address)
         if aligned is not result:
             copy_into(result, aligned)
         return call.finish()[0]

@@ -7,14 +7,12 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import AnyArray, Call
+from nbkern.dispatch.lists import Described, at_once, placed
 from nbkern.dispatch.overlap import overlaps, start_of
 from nbkern.dtypes import is_float
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, dense_layout, dense_like, side_by_side
-from nbkern.runtime.usage import Memory
-
-_NOBODY = Memory()
 
 
 class Places:
@@ -24,8 +22,7 @@ class Places:
         self.layouts, self.addresses = layouts, addresses
 
     def array(self, i: int) -> Array:
-        """It serves only to compare addresses."""
-        return Array(self.addresses[i], self.layouts[i], _NOBODY)
+        return placed(self.layouts[i], self.addresses[i])
 
     @cached_property
     def spans(self) -> tuple[np.ndarray, np.ndarray]:
@@ -52,16 +49,13 @@ def places_of(arrays: Sequence[AnyArray]) -> Places:
 
 
 class Column:
-    """A list of device arrays."""
+    """A list of device arrays. They are `Array`s, unless they come with their description."""
 
     __slots__ = ("arrays", "layouts", "places")
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays, self.places = (
-            arrays,
-            _places(tuple([x.layout for x in arrays]), tuple([x.address for x in arrays])),
-        )
-        self.layouts = self.places.layouts
+    def __init__(self, arrays: Sequence[Any], described: Described | None = None) -> None:
+        self.layouts, addresses = described or (tuple([x.layout for x in arrays]), tuple([x.address for x in arrays]))
+        self.arrays, self.places = arrays, _places(self.layouts, addresses)
 
 
 def listed(operation: str, name: str, given: Any) -> Sequence[Any]:
@@ -72,17 +66,10 @@ def listed(operation: str, name: str, given: Any) -> Sequence[Any]:
     return list(given)
 
 
-def all_ours(given: Sequence[Any]) -> bool:
-    return set(map(type, given)) == {Array}
-
-
 def input_column(call: Call, name: str, given: Any) -> Column:
     given = listed(call.operation, name, given)
-    if not all_ours(given):
-        return Column([call.input(f"{name}[{i}]", x) for i, x in enumerate(given)])
-    call.on_host = False
-    call.use_all(name, [x.owner for x in given], False)
-    return Column(given)
+    described = at_once(call, name, given)
+    return Column(given if described else [call.input(f"{name}[{i}]", x) for i, x in enumerate(given)], described)
 
 
 @lru_cache(maxsize=128)

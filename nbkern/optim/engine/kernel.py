@@ -12,7 +12,7 @@ from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import PACK_BYTES, load
 from nbkern.intrinsics.scalar import as_plain
-from nbkern.intrinsics.unroll import across, flatten, regroup, repeat
+from nbkern.intrinsics.unroll import across, flatten, regroup, repeat, stay_rolled
 from nbkern.reduce.engine.ports import Port, tile_reader, writer
 from nbkern.runtime.kernel import Kernel
 
@@ -20,12 +20,14 @@ THREADS = 256
 BYTES_IN_FLIGHT = 96
 """For each thread: more than a walk's, since a block first waits for the table."""
 MOST_ELEMENTS = 32
+SINGLE_TURNS = 4
 
 ROW_HEAD = 4
 """A row of the table starts with its size, its first block, its index, and whether it is aligned for packs."""
 
 _no_state = device(lambda elements, outputs: ())
 _no_conclusion = device(lambda state, settings, block: None)
+_place_all = repeat(device(lambda address, itemsize, start: (address + start * itemsize, 0, 0)), 2)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,16 +85,34 @@ def _chunk_sweeper(sweep: Sweep, dtypes: tuple[np.dtype, ...], width: int, turns
     return sweep_chunk
 
 
+def _single_sweeper(sweep: Sweep, dtypes: tuple[np.dtype, ...], chunk: Chunk) -> Function:
+    """An element at a time. With no state to carry it loops, since a whole chunk of several arrays takes twice the
+    registers that packs do, and more predicates than there are."""
+    if sweep.gather is not _no_state:
+        return _chunk_sweeper(sweep, dtypes, 1, chunk.width * chunk.turns)
+    sweep_part, itemsizes = _chunk_sweeper(sweep, dtypes, 1, SINGLE_TURNS), tuple(each.itemsize for each in dtypes)
+
+    @device
+    def sweep_parts(places: Any, count: Any, settings: Any) -> Any:
+        done = u32(0)
+        while done < count:
+            stay_rolled()
+            sweep_part(_place_all(regroup(places)[0], itemsizes, done), u32(count - done), settings)
+            done = u32(done + THREADS * SINGLE_TURNS)
+        return ()
+
+    return sweep_parts
+
+
 @lru_cache(maxsize=256)
 def kernel(sweep: Sweep, dtypes: tuple[np.dtype, ...]) -> Kernel:
     """Its words are the addresses of the table and of each block's row number, and then the sweep's."""
     width, turns = chunk = chunk_for(sweep, dtypes)
     size, row_bytes = chunk.size, 8 * (ROW_HEAD + len(dtypes))
     prepare, conclude = sweep.prepare, sweep.conclude
-    in_packs, singly = _chunk_sweeper(sweep, dtypes, width, turns), _chunk_sweeper(sweep, dtypes, 1, width * turns)
+    in_packs, singly = _chunk_sweeper(sweep, dtypes, width, turns), _single_sweeper(sweep, dtypes, chunk)
     load_number, load_word, signed = load(4, 1), load(8, 1), as_plain(INT64)
     read_row, fields = repeat(device(lambda at, row: signed(load_word(row + at)[0]))), tuple(range(0, row_bytes, 8))
-    place_all = repeat(device(lambda address, itemsize, start: (address + start * itemsize, 0, 0)), 2)
     itemsizes = tuple(each.itemsize for each in dtypes)
 
     @cuda.jit
@@ -103,7 +123,7 @@ def kernel(sweep: Sweep, dtypes: tuple[np.dtype, ...]) -> Kernel:
         if not settings[0]:
             return
         start = (block - row[1]) * size
-        places, count = place_all(row[ROW_HEAD:], itemsizes, start), u32(min(row[0] - start, size))
+        places, count = _place_all(row[ROW_HEAD:], itemsizes, start), u32(min(row[0] - start, size))
         aligned = row[3] != 0 and count & width - 1 == 0
         state = in_packs(places, count, settings) if aligned else singly(places, count, settings)
         conclude(state, settings, blocks_before + block)

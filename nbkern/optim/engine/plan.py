@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.lists import placed
 from nbkern.dispatch.overlap import same_elements
 from nbkern.memory.array import Array, copy_into, packed
 from nbkern.memory.layout import Layout, dense_like
@@ -16,6 +17,7 @@ from nbkern.optim.engine.columns import Column, Places
 from nbkern.optim.engine.kernel import THREADS, Sweep, chunk_for, kernel
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch
+from nbkern.runtime.usage import Memory
 
 Recipe = Callable[[tuple[np.dtype, ...]], Sweep]
 """The sweep for rows of these types. All of a recipe's sweeps read and write the same columns."""
@@ -65,15 +67,20 @@ def _shapes(recipe: Recipe, device: Device, layouts: tuple[tuple[Layout, ...], .
     return _Shapes(groups, blocks, lead, crooked)
 
 
-class _Tables(NamedTuple):
+class Tables(NamedTuple):
     shapes: _Shapes
     tables: list[Array]
     staged: list[tuple[int, int]]
     """The arrays that have to be copied first. If there are any, there are no tables."""
+    memory: Sequence[Memory] = ()
+
+    def run(self, words: Sequence[int]) -> None:
+        for group, table in zip(self.shapes.groups, self.tables, strict=True):
+            group.launch(table.address, group.row_of_block.address, *words)
 
 
 @lru_cache(maxsize=_MOST_TABLES)
-def _tables(recipe: Recipe, device: Device, *columns: Places) -> _Tables:
+def _tables(recipe: Recipe, device: Device, *columns: Places) -> Tables:
     shapes = _shapes(recipe, device, tuple([each.layouts for each in columns]))
     staged = set(shapes.crooked)
     for (c, read), written in itertools.product(enumerate(columns[: shapes.lead]), columns[shapes.lead :]):
@@ -81,12 +88,13 @@ def _tables(recipe: Recipe, device: Device, *columns: Places) -> _Tables:
             if not (i == j and same_elements(read.array(i), written.array(j))):
                 staged.add((c, i))
     if staged:
-        return _Tables(shapes, [], sorted(staged))
+        return Tables(shapes, [], sorted(staged))
     by_row = np.array([each.addresses for each in columns], np.int64).T
-    return _Tables(shapes, [upload_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups], [])
+    tables = [upload_constant(np.hstack([each.heads, by_row[each.rows]])) for each in shapes.groups]
+    return Tables(shapes, tables, [], [x.owner for x in (*tables, *(each.row_of_block for each in shapes.groups))])
 
 
-def _find(call: Call, recipe: Recipe, columns: Sequence[Column]) -> _Tables:
+def _find(call: Call, recipe: Recipe, columns: Sequence[Column]) -> Tables:
     return _tables(recipe, call.stream.device, *[each.places for each in columns])
 
 
@@ -99,8 +107,9 @@ class Planned:
     def __init__(self, call: Call, recipe: Recipe, columns: Sequence[Column]) -> None:
         self._copied_back: list[tuple[Array, Array]] = []
         plan = _find(call, recipe, columns)
+        self._staged = bool(plan.staged)
         if plan.staged:
-            lists, lead = [list(each.arrays) for each in columns], plan.shapes.lead
+            lists, lead = [list(map(placed, each.layouts, each.places.addresses)) for each in columns], plan.shapes.lead
             for c, i in plan.staged:
                 original = lists[c][i]
                 lists[c][i] = packed(original, dense_like(columns[lead].layouts[i], original.dtype))
@@ -109,12 +118,14 @@ class Planned:
             columns = [Column(arrays) for arrays in lists]
             plan = _find(call, recipe, columns)
         self._plan, self._columns, self.blocks = plan, columns, plan.shapes.blocks
-        for group, table in zip(plan.shapes.groups, plan.tables, strict=True):
-            call.use("its table", table.owner, False)
-            call.use("its table", group.row_of_block.owner, False)
+        call.use_all("its table", plan.memory, False)
+
+    @property
+    def repeatable(self) -> Tables | None:
+        """What runs it again on arrays in the same places, if none had to be copied."""
+        return None if self._staged else self._plan
 
     def run(self, *words: int) -> None:
-        for group, table in zip(self._plan.shapes.groups, self._plan.tables, strict=True):
-            group.launch(table.address, group.row_of_block.address, *words)
+        self._plan.run(words)
         for original, copy in self._copied_back:
             copy_into(original, copy)
