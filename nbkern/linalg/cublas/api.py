@@ -21,6 +21,7 @@ _SET = (c_void_p, c_int, c_void_p, c_size_t)
 # cublasLtMatmul has none: converting its 16 arguments would take 2 microseconds, so it gets ctypes objects.
 _PROTOTYPES: dict[str, tuple[Any, ...]] = {
     "Create": (_HANDLE,),
+    "MatmulAlgoConfigGetAttribute": (*_SET, POINTER(c_size_t)),
     "MatmulAlgoGetHeuristic": (*[c_void_p] * 7, c_int, POINTER(Heuristic), POINTER(c_int)),
     "MatmulDescCreate": (_HANDLE, c_int, c_int),
     "MatmulDescDestroy": (c_void_p,),
@@ -48,6 +49,13 @@ def check(status: int) -> None:
     if status:
         kind = OutOfMemoryError if status == _ALLOC_FAILED else CudaError
         raise kind(f"cuBLAS: {library().cublasLtGetStatusString(status).decode()}")
+
+
+def setting(chosen: Heuristic, attribute: int) -> int:
+    """One of its algorithm's 32-bit attributes."""
+    value, get = c_int(), library().cublasLtMatmulAlgoConfigGetAttribute
+    check(get(chosen.algorithm, attribute, ctypes.byref(value), ctypes.sizeof(value), c_size_t()))
+    return value.value
 
 
 @cache

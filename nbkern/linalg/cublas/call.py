@@ -24,6 +24,9 @@ from nbkern.runtime.streams import beside_captures
 
 _WORKSPACE_BYTES = 32 << 20
 
+LIMIT = 1 << 31
+"""cuBLAS's sides and leading dimensions are below it. Some of its kernels also need that of the bytes between rows."""
+
 # From library_types.h, cublas_api.h and cublasLt.h.
 _TYPES = {FLOAT32: 0, FLOAT64: 1, FLOAT16: 2, BFLOAT16: 14, E4M3: 28, E5M2: 29}
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
@@ -32,6 +35,13 @@ _PLAIN, _RELU, _BIAS = 1, 2, 4
 _BATCH_COUNT, _BATCH_STRIDE = 5, 6
 _MAX_WORKSPACE, _REDUCTIONS, _ALIGNMENT_OF_A = 1, 3, 5
 _REDUCE_IN_COMPUTE_TYPE = 2
+_ALGORITHM_ID, _PARTS_OF_K = 0, 2
+
+_FAULTY_FAMILY = 66
+"""The tensor-core kernels from compute capability 9.0 on."""
+_STEP_OF_K = 16
+"""Each of that family's steps is a multiple of it."""
+_ALTERNATIVES = 16
 
 
 def _rows(matrices: Layout) -> tuple[Layout, bool]:
@@ -39,18 +49,47 @@ def _rows(matrices: Layout) -> tuple[Layout, bool]:
     return (matrices, False) if pitch(matrices) else (transposed(matrices), True)
 
 
+def _leading(matrices: Layout) -> int:
+    return (pitch(matrices) or 0) // matrices.dtype.itemsize
+
+
 def _describe(matrices: Layout) -> api.Descriptor:
     (batch, rows, columns), size = matrices.shape, matrices.dtype.itemsize
-    described = api.Descriptor("MatrixLayout", _TYPES[matrices.dtype], columns, rows, (pitch(matrices) or 0) // size)
+    described = api.Descriptor("MatrixLayout", _TYPES[matrices.dtype], columns, rows, _leading(matrices))
     if batch > 1:
         described.set(_BATCH_COUNT, c_int32(batch))
         described.set(_BATCH_STRIDE, c_int64(matrices.strides[0] // size))
     return described
 
 
+def _is_faulty(chosen: api.Heuristic, k: int, widest_pitch: int) -> bool:
+    """Whether some releases of cuBLAS 12 and 13 would give a wrong result, and report nothing.
+
+    One family of kernels overflows on long rows, and drops the remainder of K when the quotient is whole steps.
+    """
+    if api.setting(chosen, _ALGORITHM_ID) != _FAULTY_FAMILY:
+        return False
+    part, remainder = divmod(k, max(api.setting(chosen, _PARTS_OF_K), 1))
+    return widest_pitch >= LIMIT or (remainder > 0 and part % _STEP_OF_K == 0)
+
+
+def _choose(handle: c_void_p, described: tuple[api.Descriptor, ...], k: int, widest_pitch: int) -> api.Heuristic | None:
+    for count in 1, _ALTERNATIVES:  # a longer list takes longer to make
+        offered, found = (api.Heuristic * count)(), ctypes.c_int()
+        status = api.library().cublasLtMatmulAlgoGetHeuristic(handle, *described, count, offered, found)
+        if status == api.NOT_SUPPORTED or not (status or found.value):
+            break
+        api.check(status)
+        for each in offered[: found.value]:
+            if not each.state and not _is_faulty(each, k, widest_pitch):
+                return each
+    return None
+
+
 def plan(problem: Problem) -> Gemm | None:
     """None if cuBLAS has no right kernel for it. `c` must be row-major; `a` and `b` may be transposed."""
-    if max(problem.sides) >= 1 << 31:
+    matrices = filter(None, (problem.a, problem.b, problem.c, problem.old))
+    if max(*problem.sides, *(_leading(_rows(each)[0]) for each in matrices)) >= LIMIT:
         return None
     with aside():  # cuBLAS may allocate as it starts
         return _plan(problem)
@@ -62,6 +101,7 @@ def _plan(problem: Problem) -> Gemm | None:
     (b, first_turned), (a, second_turned), relu = _rows(problem.b), _rows(problem.a), problem.activation == "relu"
     arrays = b, a, problem.old or problem.c, problem.c
     first, second, added, result = map(_describe, arrays)
+    added = result if arrays[2] is problem.c else added  # one address may serve both only with one descriptor
     operation = api.Descriptor("MatmulDesc", compute, _TYPES[FLOAT64 if wide else FLOAT32])
     operation.set(_TRANSPOSE_A, c_int32(first_turned))
     operation.set(_TRANSPOSE_B, c_int32(second_turned))
@@ -76,12 +116,10 @@ def _plan(problem: Problem) -> Gemm | None:
     for i, matrices in enumerate(arrays):
         preference.set(_ALIGNMENT_OF_A + i, c_uint32(alignment(matrices)))
 
-    handle, chosen, found = api.handle(local.state.device), api.Heuristic(), ctypes.c_int()
-    described = operation, first, second, added, result, preference
-    status = api.library().cublasLtMatmulAlgoGetHeuristic(handle, *described, 1, chosen, found)
-    if status == api.NOT_SUPPORTED or not (status or found.value):
+    handle, described = api.handle(local.state.device), (operation, first, second, added, result, preference)
+    chosen = _choose(handle, described, problem.sides[3], max(pitch(each) or 0 for each in arrays))
+    if chosen is None:
         return None
-    api.check(status)
 
     matmul, workspace_bytes, in_use = api.library().cublasLtMatmul, chosen.workspace, threading.Lock()
     alpha_is, beta_is = c_int64(), c_int64()

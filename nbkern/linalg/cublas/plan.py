@@ -58,6 +58,12 @@ def _wants_alignment(problem: Problem) -> bool:
     return problem.dtype in FP8 or (large and (problem.dtype in HALVES or problem.tf32))
 
 
+def _is_usable(rows: Layout, align: bool) -> bool:
+    """Rows that are too far apart are not, unless a copy's would be too."""
+    between, length = pitch(rows), rows.shape[2] * rows.dtype.itemsize
+    return between is not None and (between < call.LIMIT or length >= call.LIMIT) and (not align or addressable(rows))
+
+
 def _stand_ins(problem: Problem) -> dict[int, Layout]:
     (_, m, n, k), fp8, align = problem.sides, problem.dtype in FP8, _wants_alignment(problem)
     a_turned, b_turned = (False, True) if fp8 else (by_columns(problem.a), by_columns(problem.b))
@@ -69,7 +75,7 @@ def _stand_ins(problem: Problem) -> dict[int, Layout]:
         if each := problem.arrays[place]:
             dtype = problem.dtype if place < C and not fp8 else each.dtype
             views = (each, transposed(each)) if place < C and not align else (transposed(each) if turn else each,)
-            usable = any(map(addressable if align else pitch, views))
+            usable = any(_is_usable(view, align) for view in views)
             if not (usable and each.dtype == dtype and each.shape[1:] == sides):
                 stand_ins[place] = stand_in(each, dtype, turn, sides)
     bias = layout((problem.c.shape[0], m, n), (0, 0, problem.c.dtype.itemsize), problem.c.dtype, 0)
