@@ -16,7 +16,9 @@ from support import filled, holds_only, races
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.memory import dlpack
+from nbkern.memory.interchange import viewer
 from nbkern.runtime import holds
+from nbkern.runtime.context import current
 from nbkern.runtime.driver import cu
 from nbkern.runtime.streams import OwnedHandle
 
@@ -159,6 +161,76 @@ def test_dlpack_versions_and_flags():
         x.__dlpack__(dl_device=(dlpack.CUDA, 5))
     with pytest.raises(ValueError, match="stream is -2"):
         x.__dlpack__(stream=-2)
+
+
+class Described:
+    """A producer whose capsule has other values in some fields."""
+
+    def __init__(self, array, flags=0, major=1, place=None, **fields):
+        self.capsule = array.__dlpack__(max_version=(1, 1))
+        tensor, managed = dlpack._open(self.capsule)
+        managed.flags, managed.major = flags, major
+        for name, value in fields.items():
+            setattr(tensor, name, value)
+        self.__dlpack__, self.__dlpack_device__ = lambda **given: self.capsule, lambda: place or (dlpack.CUDA, 0)
+
+
+def test_dlpack_offsets_and_absent_strides():
+    x = nk.to_device(VALUES)
+    given = Described(x[1:], data=x.address, byte_offset=x.strides[0], strides=None)
+    np.testing.assert_array_equal(nk.add(given, 1), VALUES[1:] + 1)
+
+
+def test_a_producers_copy_is_not_written():
+    x = nk.to_device(VALUES)
+    np.testing.assert_array_equal(nk.add(Described(x, flags=2), 1), VALUES + 1)
+    with pytest.raises(ValueError, match="add: out is read-only"):
+        nk.add(x, 1, out=Described(x, flags=2))
+
+
+def test_managed_memory_belongs_to_no_one_gpu(monkeypatch):
+    x = nk.to_device(VALUES)
+    managed, plain = Described(x, place=(dlpack.CUDA_MANAGED, 0)), Described(x)
+    stream = current().stream
+    with monkeypatch.context() as patch:
+        patch.setattr(stream.device, "index", 1)
+        assert viewer(Described)("x", managed, stream).address == x.address
+        with pytest.raises(ValueError, match="x is on GPU 0, and this thread is using GPU 1"):
+            viewer(Described)("x", plain, stream)
+
+
+def test_refused_capsules():
+    x = nk.zeros(4)
+    for given, message in (
+        (Described(x, major=2), "uses DLPack 2.1"),
+        (Described(x, lanes=2), "has DLPack type"),
+        (Described(x, place=(10, 0)), "is on DLPack device type 10"),
+    ):
+        with pytest.raises(TypeError, match=f"relu: x {message}"):
+            nk.relu(given)
+    used = Described(x, place=(dlpack.CPU, 0))
+    used.capsule = VALUES.__dlpack__(max_version=(1, 0))
+    np.from_dlpack(used)
+    for capsule in used.capsule, None:
+        used.capsule = capsule
+        with pytest.raises(TypeError, match="relu: x's __dlpack__ gave .*; it takes a DLPack capsule that has not"):
+            nk.relu(used)
+
+
+@pytest.mark.parametrize("left_out", [("stream",), ("stream", "strides")])
+def test_interfaces_from_before_version_3(left_out):
+    given = OnlyInterface(nk.to_device(VALUES), version=2, mask=None)
+    for name in left_out:
+        del given.__cuda_array_interface__[name]
+    np.testing.assert_array_equal(nk.add(given, 1), VALUES + 1)
+    with pytest.raises(TypeError, match="add: a is a masked array"):
+        nk.add(OnlyInterface(given.array, mask=given), 1)
+
+
+def test_a_view_outlives_the_thread_whose_default_stream_it_names():
+    """Handle 2 is another stream on each thread, and the legacy stream is ordered with them all."""
+    view = nk.asarray(OnlyInterface(nk.zeros(4), stream=2))
+    assert [now(0) for now in view.owner.sharers] == [1]
 
 
 @races

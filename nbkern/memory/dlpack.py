@@ -10,6 +10,8 @@ from nbkern.memory.layout import Layout, dense_strides, layout_at
 CPU, CUDA, CUDA_HOST, CUDA_MANAGED = 1, 2, 3, 13
 VERSION = (1, 1)
 _READ_ONLY, _IS_COPIED = 1, 2
+_VERSIONED, _UNVERSIONED = b"dltensor_versioned", b"dltensor"
+"""A consumer renames a capsule as it takes the tensor over, which it may then free."""
 _CODES = {BFLOAT16: 4, BOOL: 6, E4M3: 10, E5M2: 12}
 _CODES |= {dtype: "iuf".index(dtype.kind) for dtype in BY_NAME.values() if dtype not in _CODES}
 _DTYPES = {(code, 8 * dtype.itemsize, 1): dtype for dtype, code in _CODES.items()}
@@ -41,18 +43,17 @@ class _Versioned(ctypes.Structure):
     )
 
 
-_name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_IsValid", ctypes.pythonapi))
 _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
 )
 
 
 def _open(capsule: Any) -> tuple[_Tensor, _Versioned | None]:
-    name = _name_of(capsule)
-    if name == b"dltensor_versioned":
-        managed = _Versioned.from_address(_pointer_of(capsule, name))
+    if _is_named(capsule, _VERSIONED):
+        managed = _Versioned.from_address(_pointer_of(capsule, _VERSIONED))
         return managed.tensor, managed
-    return _Tensor.from_address(_pointer_of(capsule, name)), None
+    return _Tensor.from_address(_pointer_of(capsule, _UNVERSIONED)), None
 
 
 class Imported(NamedTuple):
@@ -63,10 +64,13 @@ class Imported(NamedTuple):
 
 def read(subject: str, capsule: Any) -> Imported:
     """What a capsule describes. It is left unconsumed, so the memory lives until the capsule is dropped."""
+    if not (_is_named(capsule, _VERSIONED) or _is_named(capsule, _UNVERSIONED)):
+        raise TypeError(f"{subject}'s __dlpack__ gave {capsule!r}; it takes a DLPack capsule that has not been used")
     tensor, managed = _open(capsule)
     if managed and managed.major != VERSION[0]:
         raise TypeError(f"{subject} uses DLPack {managed.major}.{managed.minor}; it takes version {VERSION[0]}")
-    readonly = not managed or bool(managed.flags & _READ_ONLY)  # an unversioned capsule cannot say
+    # An unversioned capsule cannot say, and what is written to a copy never reaches the producer's array.
+    readonly = not managed or bool(managed.flags & (_READ_ONLY | _IS_COPIED))
     dtype = _DTYPES.get((tensor.code, tensor.bits, tensor.lanes))
     if dtype is None:
         raise TypeError(f"{subject} has DLPack type {tensor.code} of {tensor.bits} bits; it takes {', '.join(BY_NAME)}")

@@ -15,7 +15,7 @@ from nbkern.memory.borrowed import Borrowed, BorrowedFromJax, BorrowedTensor
 from nbkern.memory.host_pool import numpy_view
 from nbkern.memory.layout import Layout, Shape, dense_strides, layout
 from nbkern.runtime.access import Access, wrong_gpu
-from nbkern.runtime.driver import check, cu
+from nbkern.runtime.driver import DEFAULT_STREAM, PER_THREAD_STREAM, check, cu
 from nbkern.runtime.libraries import CurrentStream, cupy_stream, default_stream, named_stream, torch_stream
 from nbkern.runtime.streams import Stream
 
@@ -102,8 +102,9 @@ def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream
         kind = getattr(x, "dtype", kind)
     if library is None:
         # Numba names none for the default stream, which also waits for its other streams.
-        named = interface.get("stream")
-        library = partial(named_stream, named) if named else default_stream
+        # It stands for a thread's own default stream too, whose handle means another one on any other thread.
+        named = interface.get("stream") or DEFAULT_STREAM
+        library = partial(named_stream, named) if named > PER_THREAD_STREAM else default_stream
     address, strides = address or 0, interface.get("strides")
     described = _checked(subject, tuple(interface["shape"]), strides and tuple(strides), False, kind, address % 16)
     array = Array(address, described, Borrowed(x, address, described, library, stream), readonly)
@@ -118,10 +119,10 @@ def _from_dlpack(
 ) -> Array | np.ndarray:
     place, index = x.__dlpack_device__()
     on_host = place in (dlpack.CPU, dlpack.CUDA_HOST)
-    if not on_host:
-        if place not in (dlpack.CUDA, dlpack.CUDA_MANAGED):
-            raise TypeError(f"{subject} is on DLPack device type {int(place)}; it takes a CUDA GPU or the CPU")
+    if place == dlpack.CUDA:
         _require_gpu(subject, index, stream)
+    elif not on_host and place != dlpack.CUDA_MANAGED:  # which every GPU can use, and whose index is always 0
+        raise TypeError(f"{subject} is on DLPack device type {int(place)}; it takes a CUDA GPU or the CPU")
     # The producer makes the stream that it is given wait. A recording cannot, so its replays wait for that one.
     stream = stream.device.errands if stream.recording else stream
     handle = None if on_host else stream.handle
