@@ -109,7 +109,11 @@ def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
     if _HOPPER_ALONE in ptx:
         options = [options[0] + "a", *options[1:], "-lto"]
         kind, code = nvjitlink.InputType.LTOIR, _whole_program(ptx)
-    linker = nvjitlink.create(len(options), options)
+    try:
+        linker = nvjitlink.create(len(options), options)
+    except nvjitlink.nvJitLinkError as error:
+        release = "{}.{}".format(*nvjitlink.version())
+        raise CudaError(f"nvJitLink {release} cannot compile for sm_{architecture} ({error}); upgrade it") from None
 
     def read(size: Any, fill: Any) -> bytes:
         buffer = bytearray(size(linker))

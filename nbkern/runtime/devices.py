@@ -15,6 +15,9 @@ from nbkern.runtime.driver import DEFAULT_STREAM, check, cu
 from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.streams import Event, Stream, beside_captures
 
+_EARLY_START_IN_GRAPHS = 12030
+"""The first driver that can record such launches."""
+
 
 class Device:
     """A GPU's primary context, which PyTorch, CuPy and Numba share."""
@@ -27,10 +30,15 @@ class Device:
         if self.architecture < OLDEST:
             reason = f"{self.name} has compute capability {self.architecture / 10}, below {OLDEST / 10}"
             raise NoDeviceError(_no_gpu(reason))
+        if not self._attribute("MEMORY_POOLS_SUPPORTED"):
+            raise NoDeviceError(_no_gpu(f"{self.name} lacks stream-ordered memory pools, as some virtual GPUs do"))
         self.assumed = min(self.architecture, int(os.environ.get("NBKERN_ARCHITECTURE") or self.architecture))
         """The architecture whose features kernels may use."""
-        self.starts_kernels_early = self.assumed >= EARLY_START and check(cu.cuDriverGetVersion()) >= 12030
+        self.starts_kernels_early = self.assumed >= EARLY_START and driver.version() >= _EARLY_START_IN_GRAPHS
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.most_blocks = self._attribute("MAX_GRID_DIM_X")
+        self.most_shared = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+        """Bytes, for a block."""
         self.memory: int = check(cu.cuDeviceTotalMem(index))
         self.context = check(cu.cuDevicePrimaryCtxRetain(index))
         self.dropped: deque[Any] = deque()
@@ -98,6 +106,8 @@ def count() -> int:
         reason = str(error) if isinstance(error, CudaError) else "the NVIDIA driver, libcuda.so.1, did not load"
         raise NoDeviceError(_no_gpu(reason)) from None
     driver.initialized = True
+    if (found := driver.version()) < driver.API_VERSION:
+        raise NoDeviceError(_no_gpu(f"the driver is for CUDA {found // 1000}, below {driver.API_VERSION // 1000}"))
     return check(cu.cuDeviceGetCount())
 
 

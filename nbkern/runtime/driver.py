@@ -18,7 +18,8 @@ DEFAULT_STREAM = 1
 
 PER_THREAD_STREAM = 2
 
-_API_VERSION = 12000
+API_VERSION = 12000
+"""The oldest that has every call that nbkern makes."""
 
 initialized = False
 inherited = False
@@ -52,6 +53,11 @@ def check(returned: tuple[Any, ...]) -> Any:
     return returned[1] if len(returned) > 1 else None
 
 
+def version() -> int:
+    """The newest CUDA that the driver supports, as 1000 * major + 10 * minor."""
+    return check(cu.cuDriverGetVersion())
+
+
 def entry_point(name: str) -> int:
     """A driver function's address, for callers that cannot afford the bindings or the GIL."""
-    return int(check(cu.cuGetProcAddress(name.encode(), _API_VERSION, 0)))
+    return int(check(cu.cuGetProcAddress(name.encode(), API_VERSION, 0)))

@@ -9,6 +9,7 @@ from typing import Any
 
 from numba import types
 
+from nbkern.errors import CudaError
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.intrinsics.records import leaves, packer
 from nbkern.intrinsics.tensor_copy import MAP_BYTES
@@ -16,7 +17,7 @@ from nbkern.runtime import compiler
 from nbkern.runtime.cache import cached
 from nbkern.runtime.context import PARAMETER_SLOTS, current, local
 from nbkern.runtime.devices import Device
-from nbkern.runtime.driver import check, cu, failure
+from nbkern.runtime.driver import check, cu, failure, version
 from nbkern.runtime.fingerprint import fingerprint
 from nbkern.runtime.forks import kept_across_forks
 from nbkern.runtime.streams import beside_captures
@@ -40,6 +41,13 @@ def in_sequence(launches: Sequence[Launch]) -> Launch:
             each(*words)
 
     return launches[0] if len(launches) == 1 else launch_all
+
+
+def _module(cubin: bytes) -> Any:
+    returned = cu.cuModuleLoadData(cubin)
+    if returned[0] and (found := version() // 1000) < (needed := compiler.toolchain()[0][0]):
+        raise CudaError(f"a driver for CUDA {found} cannot load what CUDA {needed} compiles; {compiler.INSTALL_HINT}")
+    return check(returned)
 
 
 class Kernel:
@@ -88,9 +96,15 @@ class Kernel:
                 return cubin, report
         return compiler.to_cubin(ptx, architecture)
 
+    def _require(self, needed: int, most: int, what: str, device: Device) -> None:
+        if needed > most:
+            name = compiler.entry_name(self.function)
+            raise CudaError(f"the kernel {name} needs {needed:,} {what}, and {device.name} allows {most:,}")
+
     def _load(self, device: Device) -> Any:
         if device in self._handles:
             return self._handles[device]
+        self._require(self.shared, device.most_shared, "bytes of shared memory", device)
         actual, assumed = device.architecture, device.assumed
         key = fingerprint(
             self.function,
@@ -107,8 +121,7 @@ class Kernel:
         with _loading, beside_captures():
             if (key, device) not in _functions:
                 cubin = cached(f"{key}.cubin", lambda: self.cubin(self.ptx(assumed), actual)[0])
-                module = check(cu.cuModuleLoadData(cubin))
-                function = check(cu.cuModuleGetFunction(module, compiler.entry_name(self.function).encode()))
+                function = check(cu.cuModuleGetFunction(_module(cubin), compiler.entry_name(self.function).encode()))
                 if self.shared:
                     check(cu.cuFuncSetAttribute(function, _SHARED_LIMIT, self.shared))
                 _functions[key, device] = ctypes.byref(ctypes.c_char.from_address(int(function)))
@@ -130,13 +143,14 @@ class Kernel:
 
     def configure(self, blocks: int, threads: int, *fixed: Any) -> Launch:
         """A function that takes the words and queues the kernel, on the stream that `current` last gave."""
+        device = current().device
+        self._require(blocks, device.most_blocks, "blocks", device)
         if SIMULATED:
             count = self.words
             return lambda *words: simulate(
                 self, blocks, threads, local.state.stream.handle, (words[:count], *fixed, *words[count:])
             )
         grid, tail = struct.pack("<7I", blocks, 1, 1, threads, 1, 1, self.shared), (self._fixed.pack(*leaves(fixed)),)
-        device = current().device
         pack: Any = self._pack_with_maps if self.maps else self._call.pack_into
         handle = self._load(device)
 

@@ -14,7 +14,14 @@ _OK = bindings.CUresult.CUDA_SUCCESS
 _NO_CONTEXT = bindings.CUresult.CUDA_ERROR_INVALID_CONTEXT
 _MEMORY = 4 << 30
 _POISON = 0xCD  # so that reading unwritten memory shows
-_ATTRIBUTES = {"COMPUTE_CAPABILITY_MAJOR": 7, "COMPUTE_CAPABILITY_MINOR": 5, "MULTIPROCESSOR_COUNT": 2}
+_ATTRIBUTES = {
+    "COMPUTE_CAPABILITY_MAJOR": 7,
+    "COMPUTE_CAPABILITY_MINOR": 5,
+    "MULTIPROCESSOR_COUNT": 2,
+    "MAX_GRID_DIM_X": 2**31 - 1,
+    "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN": 64 << 10,
+    "MEMORY_POOLS_SUPPORTED": 1,
+}
 _NOTHING_TO_DO = (
     "cuInit cuCtxSynchronize cuStreamSynchronize cuStreamWaitEvent cuEventRecord cuEventSynchronize "
     "cuEventQuery cuEventDestroy cuMemPoolSetAttribute cuMemPoolTrimTo cuGraphDestroy cuGraphExecDestroy"
@@ -55,7 +62,7 @@ class SimulatedDriver:
         return _OK, ctypes.cast(callback, ctypes.c_void_p).value
 
     def cuDriverGetVersion(self) -> tuple[Any, ...]:
-        return _OK, 0
+        return _OK, 12000
 
     def cuDeviceGetCount(self) -> tuple[Any, ...]:
         return _OK, 1
