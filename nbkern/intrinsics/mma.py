@@ -32,7 +32,10 @@ def with_sums(builder: ir.IRBuilder, text: str, count: int, sums: Any, more: Seq
     old = [] if sums is None else items_of(builder, sums)
     constraints = ",".join([*["=f"] * count, *["r"] * len(more), *map(str, range(len(old))), "~{memory}"])
     prototype = ir.FunctionType(ir.LiteralStructType([ir.FloatType()] * count), [each.type for each in (*more, *old)])
-    new = builder.asm(prototype, text, constraints, [*more, *old], True)
+    # A whole warp must run one and the same instruction, so it must never be copied into the arms of a branch.
+    new = builder.call(
+        ir.InlineAsm(prototype, text, constraints, True), [*more, *old], attrs=("convergent", "nounwind")
+    )
     result = ir.ArrayType(ir.FloatType(), count)(None)
     for i in range(count):
         result = builder.insert_value(result, builder.extract_value(new, i), i)
