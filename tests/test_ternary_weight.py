@@ -268,3 +268,27 @@ def test_a_missing_gguf_package_is_named(tmp_path, monkeypatch):
     (tmp_path / "model.gguf").write_bytes(b"GGUF")
     with pytest.raises(ModuleNotFoundError, match="gguf extra"):
         TernaryWeight.from_gguf(tmp_path / "model.gguf", "weight")
+
+
+@pytest.mark.parametrize("name", ["TQ1_0", "TQ2_0"])
+def test_gguf_scales_alignment_and_byte_order(gguf, tmp_path, name):
+    kind, matrix = gguf.GGMLQuantizationType[name], np.sign(ternary(3, 512))
+    matrix[1, 128:256] = 0
+    blocks = gguf.quantize(matrix, kind).reshape(6, -1)
+    blocks[:, -2:] = np.array([[2**-24], [65504], [-0.3], [0], [1], [3e-5]], "<f2").view("u1")
+    blocks = blocks.reshape(3, -1)
+    for order in gguf.GGUFEndian:
+        writer = gguf.GGUFWriter(tmp_path / order.name, "llama", endianess=order)
+        writer.add_custom_alignment(256)
+        writer.add_tensor("before", np.ones(3, "f4"))
+        writer.add_tensor("weight", blocks, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+    weight, want = TernaryWeight.from_gguf(tmp_path / "LITTLE", "weight"), gguf.dequantize(blocks, kind)
+    np.testing.assert_array_equal(weight.dequantize(), want)
+    again = weight.to_blocks("tq2_0").reshape(3, -1)
+    np.testing.assert_array_equal(gguf.dequantize(again, gguf.GGMLQuantizationType.TQ2_0), want)
+    with pytest.raises(ValueError, match="is big-endian"):
+        TernaryWeight.from_gguf(tmp_path / "BIG", "weight")
