@@ -23,6 +23,9 @@ EVERY, HOPPER_ONLY = {75, 80, 86, 89, 90, 100, 120}, {90}
 EITHER = EVERY - {75}, EVERY - {90}
 """Variants for other types take turns at the two main architectures."""
 
+MOST_SHARED = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+"""KiB, for a block."""
+
 RUN = 4
 """Neighbouring calls share device functions, which a process compiles once."""
 
@@ -165,6 +168,11 @@ def faults(kernel, architecture, wide):
         yield "spills"
     if "Potential Performance Loss" in report:
         yield "loses performance"
+    if (
+        kernel.shared + max(map(int, re.findall(r"(\d+) bytes smem", report)), default=0)
+        > MOST_SHARED[architecture] << 10
+    ):
+        yield "needs too much shared memory"
     if ".f64" in ptx and not wide:
         yield "has float64"
     if ("griddepcontrol.wait" in ptx) != (architecture >= 90) or "ld.global.nc" in ptx:

@@ -11,6 +11,7 @@ from nbkern.linalg import stacks, stand_ins
 from nbkern.linalg.recipe import Recipe
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
+from nbkern.runtime.context import current
 
 each_backend = pytest.mark.parametrize("backend", ["tiled"] if SIMULATED else ["cublas", "tiled", "nbkern"])
 
@@ -147,6 +148,16 @@ def test_the_short_batch_axis_is_cut(monkeypatch):
     Recipe.gemm.cache_clear()
     a, b = normal((7, 1, 1, 8), (1, 2, 8, 9))
     check(nk.matmul(a, b), reference.matmul(a, b))
+
+
+def test_a_batch_with_more_matrices_than_a_grid_has_blocks(monkeypatch):
+    a, b, bias = map(nk.to_device, normal((9, 1, 3), (9, 3, 2), (9, 1, 2)))
+    Recipe.gemm.cache_clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(current().device, "most_blocks", 8)
+        got = nk.matmul(a, b, bias=bias, backend="tiled")
+    Recipe.gemm.cache_clear()
+    check(got, reference.matmul(a, b, bias=bias))
 
 
 def test_an_empty_sum_leaves_the_other_terms():

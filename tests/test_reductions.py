@@ -12,6 +12,7 @@ from nbkern.reduce.engine import geometry, plan
 from nbkern.reduce.single import Reduction
 from nbkern.reference import operations as reference
 from nbkern.reference.accuracy import check
+from nbkern.runtime.context import current
 
 TOTALS = "sum", "mean", "max", "argmax"
 LINEWISE = "softmax", "layer_norm", "rms_norm", "cross_entropy", "mse_grad"
@@ -31,10 +32,10 @@ def small_teams(monkeypatch):
         "TURNS": (1, 2),
         "FEW_TILES": 2,
         "MOST_TILES": 3,
-        "BUSY_THREADS": 32,
     }
     for name, value in limits.items():
         monkeypatch.setattr(geometry, name, value)
+    monkeypatch.setattr(current().device, "resident_threads", 32)
     monkeypatch.setattr(nest, "MOST_ELEMENTS", 128)
     forget_plans()
     yield

@@ -20,7 +20,15 @@ class SimulatedBlock:
         self.cluster, self.cluster_meeting = cluster, meeting
         self.warps = [threading.Barrier(WARP, timeout=PATIENCE_SECONDS) for _ in range(-(-threads // WARP))]
         self.objects: dict[Any, Any] = {}
+        self.unfenced: list[set[int]] = [set() for _ in range(threads)]
+        """For each thread, the 16-byte units of `memory` that it has accessed since its last `show_to_engine`."""
         cluster.append(self)
+
+    def let_engine_in(self, address: int, size: int) -> None:
+        """Barriers alone do not order the copy engine's accesses after a thread's own."""
+        units = set(range(address >> 4, address + size >> 4))
+        if not all(map(units.isdisjoint, self.unfenced)):
+            raise RuntimeError(f"the copy engine reached shared memory at {address:#x} before a thread's fence")
 
 
 def this_thread() -> Any:

@@ -34,7 +34,9 @@ def _vector(context: Any, dtype: np.dtype, count: int) -> ir.VectorType:
 def _view(address: int, dtype: np.dtype, count: int) -> np.ndarray:
     if address % (dtype.itemsize * count):
         raise RuntimeError(f"misaligned access to shared memory at {address:#x}")
-    return np.ndarray(count, dtype, this_thread().block.memory, address)
+    thread = this_thread()
+    thread.block.unfenced[thread.thread_id].add(int(address) >> 4)
+    return np.ndarray(count, dtype, thread.block.memory, address)
 
 
 @cache

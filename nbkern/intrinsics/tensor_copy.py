@@ -98,16 +98,19 @@ def _multicast_twin(shared: int, source: Any, barrier: int, *given: int) -> None
     *place, blocks = map(int, given)
     box, own = source.box(*place), this_thread().block
     for block in [each for rank, each in enumerate(own.cluster) if blocks >> rank & 1] or [own]:
+        block.let_engine_in(shared, box.size)
         block.memory[_places(shared, source)] = box
         simulated_barrier(barrier, block).count(0, -box.size)
 
 
 def _load_bytes_twin(shared: int, address: int, barrier: int, size: int) -> None:
+    this_thread().block.let_engine_in(shared, size)
     this_thread().block.memory[shared : shared + size] = np.frombuffer(ctypes.string_at(int(address), size), np.uint8)
     simulated_barrier(barrier).count(0, -size)
 
 
 def _store_twin(shared: int, target: TensorMap, x: int, y: int, z: int) -> None:
+    this_thread().block.let_engine_in(shared, target.rows * target.width)
     vars(this_thread()).setdefault("stores", []).append((shared, target, x, y, z))
 
 
@@ -166,8 +169,11 @@ store_box = instruction(
     _store_twin,
 )
 
-show_to_engine = instruction("fence.proxy.async.shared::cta;", (), lambda: None)
-"""Follows a thread's ordinary stores to shared memory that `store_box` will read."""
+show_to_engine = instruction(
+    "fence.proxy.async.shared::cta;", (), lambda: this_thread().block.unfenced[this_thread().thread_id].clear()
+)
+"""Follows a thread's ordinary stores to shared memory that the engine will read, and its loads from any that the engine
+will overwrite. A barrier does not wait for such a load on the engine's behalf."""
 
 
 @cache

@@ -8,6 +8,7 @@ from nbkern.linalg.problem import B, Gemm, Planner, Problem, by_columns
 from nbkern.linalg.stand_ins import stand_in, through
 from nbkern.memory.layout import Layout, broadcast_strides, dense_layout, layout
 from nbkern.memory.views import reshaped_strides
+from nbkern.runtime.context import current
 
 _BYTES_FOR_A_LAUNCH = 8 << 20
 """Copying as much takes longer than one more launch adds."""
@@ -63,7 +64,9 @@ def as_batch(problem: Problem, planner: Planner) -> Gemm:
     tall = {place: each if place == B else _merged(each, 2) for place, each in enumerate(problem.arrays) if each}
     if problem.b.strides[0] == 0 and all(tall.values()):
         problem = problem.replacing({place: single(each) for place, each in tall.items() if each})
-    return planner(problem)
+    batch, m, n, _ = problem.sides
+    most = max(current().device.most_blocks // (m * n), 1)  # each matrix takes a block, and each result one at most
+    return planner(problem) if batch <= most else in_cuts(problem, 0, (*range(0, batch, most), batch), planner)
 
 
 def as_one_matrix(problem: Problem, planner: Planner) -> Gemm:

@@ -147,7 +147,13 @@ def layout_of(x: Array | np.ndarray) -> Layout:
 
 
 def asarray(x: Any) -> Array:
-    """An `Array` that shares the memory of another library's device array, and keeps it alive."""
+    """An `Array` that shares the memory of another library's device array, and keeps it alive.
+
+    >>> x = nk.zeros(2)  # or a PyTorch, CuPy, JAX or Numba array on the GPU
+    >>> nk.asarray(x)[0] = 5
+    >>> nk.to_host(x).tolist()
+    [5.0, 0.0]
+    """
     access = Access("asarray")
     array = viewer(x.__class__)("asarray: x", x, access.stream)
     if not isinstance(array, Array):

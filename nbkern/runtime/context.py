@@ -22,7 +22,7 @@ PARAMETER_SLOTS = 512
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A GPU. Memory is in bytes."""
+    """A GPU, as `device_info` describes it. Memory is in bytes."""
 
     index: int
     name: str
@@ -177,7 +177,11 @@ def finish_everything() -> bool:
 
 
 def is_available() -> bool:
-    """Whether nbkern can run here: on a GPU, or on the simulator."""
+    """Whether nbkern can run here: on a GPU, or on the simulator.
+
+    >>> nk.is_available()
+    True
+    """
     try:
         current()
     except CudaError:
@@ -186,7 +190,11 @@ def is_available() -> bool:
 
 
 def device_info() -> DeviceInfo:
-    """The GPU's name, compute capability, multiprocessors and memory."""
+    """The `DeviceInfo` of the calling thread's GPU.
+
+    >>> nk.device_info().compute_capability >= (7, 5)
+    True
+    """
     device = current().device
     with beside_captures():
         free = check(cu.cuMemGetInfo())

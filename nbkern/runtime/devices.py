@@ -36,6 +36,8 @@ class Device:
         """The architecture whose features kernels may use."""
         self.starts_kernels_early = self.assumed >= EARLY_START and driver.version() >= _EARLY_START_IN_GRAPHS
         self.multiprocessors = self._attribute("MULTIPROCESSOR_COUNT")
+        self.resident_threads = self._attribute("MAX_THREADS_PER_MULTIPROCESSOR")
+        """Of a multiprocessor."""
         self.most_blocks = self._attribute("MAX_GRID_DIM_X")
         self.most_shared = self._attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         """Bytes, for a block."""

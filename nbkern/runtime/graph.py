@@ -15,8 +15,16 @@ from nbkern.runtime.usage import Memory
 class Graph:
     """Records the device work of a `with` block without running it. `replay` then runs it, at the cost of one call.
 
-    It keeps every array and workspace in it alive. Write new input into the recorded arrays; each replay overwrites
-    the results.
+    It keeps every array and workspace in it alive. Write new input into the recorded arrays; each replay overwrites the
+    results. Scalars, lists and tuples are recorded by value. A host array or a host result is a `ValueError`.
+
+    >>> x = nk.zeros(1)
+    >>> with nk.Graph() as graph:
+    ...     y = x + 1
+    >>> x[0] = 41
+    >>> graph.replay()
+    >>> y.item()
+    42.0
     """
 
     _state: ThreadState
@@ -63,7 +71,7 @@ class Graph:
                 self._recording = None
 
     def replay(self) -> None:
-        """Queues the recorded work on the current stream."""
+        """Queues the recorded work on the current stream, ordered like any other call."""
         if self._executable is None or self._recording is None:
             raise RuntimeError("Graph.replay: nothing has been recorded; it takes a `with` block that has ended well")
         access = Access("Graph.replay")

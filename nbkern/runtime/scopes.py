@@ -83,13 +83,21 @@ class StreamScope:
 def stream(s: Any = None) -> StreamScope:
     """In this `with` block, the calling thread's work goes to `s`, or to a new stream. It gives `current_stream()`.
 
-    `s` is a Numba, CuPy, PyTorch or cuda.core stream. nbkern orders the work on each array across streams.
+    `s` is a Numba, CuPy, PyTorch or `cuda.core` stream. nbkern orders the work on each array across streams.
+
+    >>> with nk.stream():
+    ...     x = nk.zeros(1) + 2
+    >>> x.item()
+    2.0
     """
     return StreamScope(s)
 
 
 def current_stream() -> Any:
-    """The stream that this thread's work goes to, as a Numba stream: `kernel[blocks, threads, current_stream()]`."""
+    """The stream that this thread's work goes to, as a Numba stream: `kernel[blocks, threads, current_stream()]`.
+
+    >>> nk.current_stream().synchronize()
+    """
     stream = current().stream
     if stream.for_numba is None or int(stream.for_numba.handle) != stream.handle:
         stream.for_numba = SimulatedStream(stream.handle) if SIMULATED else cuda.external_stream(stream.handle)
@@ -99,7 +107,12 @@ def current_stream() -> Any:
 
 @contextlib.contextmanager
 def device(index: int) -> Iterator[None]:
-    """In this `with` block, the calling thread works on that GPU."""
+    """In this `with` block, the calling thread works on that GPU.
+
+    >>> with nk.device(0):
+    ...     nk.zeros(1).device
+    0
+    """
     if isinstance(index, bool) or not hasattr(index, "__index__"):
         raise TypeError(f"device: index is a {type(index).__name__}; it takes an integer")
     count = devices.count()

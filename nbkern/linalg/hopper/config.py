@@ -46,12 +46,26 @@ def always_promoted(dtype: np.dtype) -> bool:
 
 @dataclass(frozen=True)
 class GemmConfig:
-    """The warp-specialized kernel's shape. One that cannot run is a ValueError, which says why.
+    """The warp-specialized kernel's shape. Without one a cost model chooses; nothing is tuned at run time.
 
     A block computes `tile_m` x `tile_n` results at a time, from a ring of `stages` that each hold `tile_k` of K.
-    With `cluster=2`, two blocks share the loads of `b`. With `ping_pong`, each consumer warpgroup has whole tiles to
-    itself, and finishes one while another multiplies. `dtype` is the operands' type for the checks and
-    for `shared_bytes`; a call checks again with its own.
+
+    - `tile_m` is up to 256: a multiple of 64 for each warpgroup that shares the tile. For some results that are stored
+      by columns the kernel computes the transpose, and `tile_m` then runs along N.
+    - `tile_n` is a multiple of 16, up to 256.
+    - `tile_k` is 16, 32, 64 or 128; for FP8, twice those.
+    - `stages` is 1 to 8.
+    - `producer_warps` is 1 to 4. Two load at most; four also hand their registers to the consumers.
+    - `consumer_warps` is 4, 8 or 12.
+    - `cluster=2` makes pairs of blocks share their loads of `b`.
+    - With `ping_pong`, each consumer warpgroup takes whole tiles, and finishes one while another multiplies.
+    - `dtype` is the operands' type for the checks and for `shared_bytes`. A float32 stage is three times as large.
+
+    A config that exceeds the registers or the shared memory is a `ValueError` that gives both figures. A call checks it
+    again for its own types and K, and refuses it on any GPU but compute capability 9.0.
+
+    >>> nk.GemmConfig(tile_n=256, stages=3).threads
+    384
     """
 
     tile_m: int = 128
@@ -109,12 +123,12 @@ class GemmConfig:
 
     @property
     def threads(self) -> int:
-        """In a block."""
+        """The threads in a block."""
         return WARP * (self.producer_warps + self.consumer_warps)
 
     @property
     def shared_bytes(self) -> int:
-        """Of a block: the stages, the slots for results, and the barriers."""
+        """A block's shared memory: the stages, the slots for results, and the barriers."""
         return self.barriers_at + self._barrier_bytes
 
     @property

@@ -13,7 +13,7 @@ from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.intrinsics.shared import shared_load
-from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, swizzle
+from nbkern.intrinsics.tensor_copy import WIDEST_BOX, load_box, map_at, show_to_engine, swizzle
 from nbkern.intrinsics.unroll import recut, repeat
 from nbkern.linalg.hopper.config import WARP_ROWS, GemmConfig
 from nbkern.linalg.hopper.launch import Seeds, described
@@ -107,6 +107,7 @@ def multiplier(config: GemmConfig, plain: Multiplier, dtype: Any) -> Multiplier:
         row = i32(group * group_rows + (cuda.threadIdx.x >> 5 & 3) * WARP_ROWS + g)
         at = u32(stage + swizzle(u32(row * WIDEST_BOX + 4 * t), WIDEST_BOX))
         sums = as_sums(seed_pairs(in_pairs(sums), pairs, at, step))
+        show_to_engine()  # which will refill the stage
         sync_warp()  # one lane frees the stage for all
         return sums
 

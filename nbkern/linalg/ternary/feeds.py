@@ -11,7 +11,7 @@ from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.packs import LINE_BYTES, PACK_BYTES, load, prefetch
 from nbkern.intrinsics.shared import shared_load
-from nbkern.intrinsics.tensor_copy import load_bytes
+from nbkern.intrinsics.tensor_copy import load_bytes, show_to_engine
 from nbkern.intrinsics.unroll import flatten, repeat
 from nbkern.linalg.hopper.main_loop import follower
 from nbkern.linalg.ternary.units import BLOCK, RUN, UNIT_BYTES, run_starts, unit_reader
@@ -152,6 +152,7 @@ def ring(step: Step, stages: int, barriers_at: int) -> Feed:
 
     @device
     def advance(place: Any, block: Any, walk: Any) -> Any:
+        show_to_engine()
         sync_warp()  # every lane has read the stage
         if elected():
             fill(place[0], i32(block + stages * walk[STRIDE]), walk, True, True)

@@ -18,7 +18,7 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.shared import shared_load
-from nbkern.intrinsics.tensor_copy import load_bytes
+from nbkern.intrinsics.tensor_copy import load_bytes, show_to_engine
 from nbkern.intrinsics.unroll import flatten, recut, repeat
 from nbkern.intrinsics.wgmma import ROWS, commit, padded
 from nbkern.linalg.epilogue import Epilogue
@@ -105,6 +105,7 @@ def _multiplier(config: TernaryConfig, x: Operand, unit: float) -> Multiplier:
     def add_block(totals: Any, offset: Any, stage: Any, weights: Any, scales: Any) -> Any:
         parts = start(weights, stage + offset)
         commit()
+        show_to_engine()  # which will refill the units; the tensor cores' work hides the wait
         return add_scaled(totals, settled(parts), scales)
 
     add_blocks = repeat(add_block, 2)

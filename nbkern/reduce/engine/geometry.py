@@ -12,6 +12,7 @@ from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.kernel import Variant
 from nbkern.reduce.engine.ports import INDEX, Port, bits_of
+from nbkern.runtime.context import current
 
 THREADS = 256
 RESIDENT_THREADS = 512
@@ -35,8 +36,6 @@ FEW_TILES = 4
 """So many take less time than a second launch."""
 WORTHWHILE_TILES = 12
 """Across lines, a part has many states to merge and to store, which fewer tiles would not repay."""
-BUSY_THREADS = 2048
-"""They fill a multiprocessor."""
 WAVES = 4
 """With fewer, the last blocks leave the GPU idle for a noticeable share of the time."""
 
@@ -139,7 +138,7 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
 
 def part_length(fold: Fold, whole: Geometry, length: int, processors: int) -> int:
     """How much of a line one team should take."""
-    tiles, share = -(-length // whole.tile), whole.slots * whole.team / (processors * BUSY_THREADS)
+    tiles, share = -(-length // whole.tile), whole.slots * whole.team / (processors * current().device.resident_threads)
     if tiles <= FEW_TILES:
         return length
     if fold.of_states or (fold.summary and share * WAVES >= 1):  # parts would cost it a second read from memory

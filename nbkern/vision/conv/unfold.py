@@ -16,6 +16,7 @@ from nbkern.intrinsics.packs import PACK_BYTES, load, store
 from nbkern.intrinsics.records import Divisor, Int32, Int64, record_type
 from nbkern.intrinsics.unroll import flatten, folded, repeat
 from nbkern.memory.layout import Layout
+from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Kernel, Launch
 from nbkern.vision.addresses import far, split
 from nbkern.vision.pixels import SOURCE, TARGET, widest
@@ -23,7 +24,6 @@ from nbkern.vision.pixels import SOURCE, TARGET, widest
 THREADS = 256
 MOST_ROWS = 8
 """For a thread. They share the work of locating its elements."""
-BUSY_THREADS = 2048
 _ROW_DIGITS, _COLUMN_DIGITS = 5, 3
 _NOWHERE = 1 << 30
 
@@ -85,7 +85,8 @@ def unfolding(
     down, along = _merged(rows), _merged(columns)
     steps = images.phase + start, along[0].length * size, *(each.step for each in (*down, *along[1:]))
     together = widest(PACK_BYTES // size, size, *steps) if along[0][1:] == (size, 0, 0) else 1
-    rows_apart = -(-count // min(max(count * packs // (processors * BUSY_THREADS), 1), MOST_ROWS))
+    busy = processors * current().device.resident_threads
+    rows_apart = -(-count // min(max(count * packs // busy, 1), MOST_ROWS))
     grid = _Grid(divisor(packs), count, rows_apart, start, *corner, *images.shape[2:])
     digits = (
         tuple(_Digit(divisor(each.length), *each[1:]) for each in [*own, *[Digit(1, 0)] * most][:most])
