@@ -61,6 +61,7 @@ class Graph:
                 raise CudaError(f"Graph: the block did something that cannot be recorded ({failure(code)})")
             if not kind:
                 recording.used.update(dict.fromkeys([*recording.born, self._scratch], True))
+                self._used = [[each for each, own in recording.used.items() if own == write] for write in (False, True)]
                 with device.errand():
                     self._executable = check(cu.cuGraphInstantiate(graph, 0))
         finally:
@@ -78,8 +79,8 @@ class Graph:
         if access.stream.recording:
             raise RuntimeError("Graph.replay: a replay cannot be recorded; make the calls themselves")
         with self._replaying:
-            for memory, write in self._recording.used.items():
-                access.use("the graph", memory, write)
+            for write, memories in enumerate(self._used):
+                access.use_all("the graph", memories, bool(write))
             check(cu.cuGraphLaunch(self._executable, access.stream.handle))
             access.release()
 
@@ -87,4 +88,5 @@ class Graph:
         if self._executable is not None and self._recording and usable():
             with self._recording.device.errand():
                 cu.cuGraphExecDestroy(self._executable)  # a replay that is queued still runs
+            self._used = []
             self._recording.close(self._scratch.pending()[1])
