@@ -79,7 +79,7 @@ def _group(axes: Sequence[_Axis], unit: int, members: range) -> Launch:
     lengths = [length if each.joined else each.lengths[0] for each in axes]
     size, turns = math.prod(lengths), _turns(unit)
     threads = min(_THREADS, -(-size // (turns * WARP)) * WARP)
-    launch = _kernel(unit, len(axes), place, slots).configure(
+    launch = _kernel(unit, len(axes), place, slots, set(axes[0].strides) == {unit}).configure(
         -(-size // (threads * turns)),
         threads,
         rows,
@@ -96,7 +96,7 @@ def _turns(unit: int) -> int:
 
 
 @cache
-def _kernel(unit: int, rank: int, place: int, slots: int) -> Kernel:
+def _kernel(unit: int, rank: int, place: int, slots: int, gapless: bool) -> Kernel:
     """A part's row has its start along axis `place`, the offset that this start makes, and its strides."""
     width, turns, numbers = 2 + rank, tuple(range(_turns(unit))), tuple(range(slots))
     word, entries, halvings = min(unit, 4), slots * width, slots.bit_length() - 1
@@ -113,7 +113,7 @@ def _kernel(unit: int, rank: int, place: int, slots: int) -> Kernel:
         rest, address, along = u32(index), strides[first], u32(0)
         for axis in range(rank):
             rest, at = divide(rest, lengths[axis]) if axis < rank - 1 else (rest, rest)
-            address += at * strides[u32(first + 1 + axis)]
+            address += at * (unit if gapless and axis == 0 else strides[u32(first + 1 + axis)])
             along = at if axis == place else along
         return address, along
 

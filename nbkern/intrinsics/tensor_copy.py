@@ -176,6 +176,15 @@ show_to_engine = instruction(
 will overwrite. A barrier does not wait for such a load on the engine's behalf."""
 
 
+def _hand_twin() -> None:
+    for each in this_thread().block.unfenced:
+        each.clear()
+
+
+hand_to_engine = instruction("fence.proxy.async.shared::cta;", (), _hand_twin)
+"""The same, by the thread that starts the copy, for others whose loads it has waited for at a barrier."""
+
+
 @cache
 def await_stores(left: int) -> Function:
     """Waits until at most `left` of this thread's stores have yet to read their boxes."""

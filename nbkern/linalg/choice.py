@@ -6,6 +6,7 @@ from nbkern.dtypes import FLOAT32, FLOAT64, FP8
 from nbkern.errors import CudaError
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.linalg import tiled
+from nbkern.linalg.cublas import call as cublas_call
 from nbkern.linalg.cublas import plan as cublas
 from nbkern.linalg.few_rows import plan as few_rows
 from nbkern.linalg.few_rows.share import runs_along_k
@@ -75,9 +76,11 @@ def choose(operation: str, backend: str, config: GemmConfig | None, gpu: Device,
         return f"{other.dtype} {' x '.join(map(str, other.sides[1:]))}"
 
     def without_cublas(other: Problem) -> Gemm:
-        if backend == "cublas":
-            raise CudaError(f"{operation}: cuBLAS has no kernel for {described(other)}; backend='auto' has")
-        return tiled.plan(other, gpu)
+        if backend != "cublas":
+            return _best(other, gpu)
+        if gemm := cublas_call.plan(other, whole_k=True):
+            return gemm
+        raise CudaError(f"{operation}: cuBLAS has no kernel for {described(other)}; backend='auto' has")
 
     if config:
         if reason := obstacle(problem):

@@ -64,7 +64,7 @@ def _plan(options: _Options, source: Layout, boxes: Layout, target: Layout, proc
         lanes = min(channels // together, LINE_BYTES // (together * source.dtype.itemsize), WARP)
     plenty = target.size / (together * processors * BUSY_THREADS)
     # With few channels, locating the samples is most of the work, and a bin's threads would each repeat it.
-    if few := plenty >= FEW_PACKS and channels // together < 2 * FEW_PACKS:
+    if few := plenty >= FEW_PACKS and channels < (MOST_CHANNELS if lanes > 1 else 2 * FEW_PACKS):
         lanes = 1
     step = lanes * together
     packs = power_within(min(MOST_CHANNELS // together, channels // step, plenty * (TEAM if step == 1 else 1)))

@@ -86,16 +86,19 @@ def _choose(handle: c_void_p, described: tuple[api.Descriptor, ...], k: int, wid
     return None
 
 
-def plan(problem: Problem) -> Gemm | None:
-    """None if cuBLAS has no right kernel for it. `c` must be row-major; `a` and `b` may be transposed."""
+def plan(problem: Problem, whole_k: bool = False) -> Gemm | None:
+    """None if cuBLAS has no right kernel for it. `c` must be row-major; `a` and `b` may be transposed.
+
+    With `whole_k`, K is not split, which may be slow.
+    """
     matrices = filter(None, (problem.a, problem.b, problem.c, problem.old))
     if max(*problem.sides, *(_leading(_rows(each)[0]) for each in matrices)) >= LIMIT:
         return None
     with aside():  # cuBLAS may allocate as it starts
-        return _plan(problem)
+        return _plan(problem, whole_k)
 
 
-def _plan(problem: Problem) -> Gemm | None:
+def _plan(problem: Problem, whole_k: bool) -> Gemm | None:
     wide = problem.a.dtype == FLOAT64
     compute = _COMPUTE_64F if wide else _COMPUTE_TF32 if problem.tf32 else _COMPUTE_32F
     (b, first_turned), (a, second_turned), relu = _rows(problem.b), _rows(problem.a), problem.activation == "relu"
@@ -112,7 +115,7 @@ def _plan(problem: Problem) -> Gemm | None:
     preference = api.Descriptor("MatmulPreference")
     preference.set(_MAX_WORKSPACE, c_uint64(_WORKSPACE_BYTES))
     # The other ways to split K round the partial sums to the result's type.
-    preference.set(_REDUCTIONS, c_uint32(_REDUCE_IN_COMPUTE_TYPE))
+    preference.set(_REDUCTIONS, c_uint32(0 if whole_k else _REDUCE_IN_COMPUTE_TYPE))
     for i, matrices in enumerate(arrays):
         preference.set(_ALIGNMENT_OF_A + i, c_uint32(alignment(matrices)))
 

@@ -18,7 +18,7 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
 from nbkern.intrinsics.shared import shared_load
-from nbkern.intrinsics.tensor_copy import load_bytes, show_to_engine
+from nbkern.intrinsics.tensor_copy import hand_to_engine, load_bytes
 from nbkern.intrinsics.unroll import flatten, recut, repeat
 from nbkern.intrinsics.wgmma import ROWS, commit, padded
 from nbkern.linalg.epilogue import Epilogue
@@ -86,6 +86,7 @@ def _loader(config: TernaryConfig, offset: int) -> Function:
         down, blocks, _ = given[OPERANDS_AT][A]
         first, block = min(i32(tile[ROW] >> 4), i32(down - 1)), min(i32((tile[FIRST_K] >> 7) + step), i32(blocks - 1))
         size = u32(min(i32(down - first), most) * UNIT_BYTES)
+        hand_to_engine()  # the consumers have read the units. A fence of their own would cost them 8%
         announce(barrier, size)
         load_bytes(stage + offset, words[A] + (block * down + first) * UNIT_BYTES, barrier, size)
 
@@ -105,7 +106,6 @@ def _multiplier(config: TernaryConfig, x: Operand, unit: float) -> Multiplier:
     def add_block(totals: Any, offset: Any, stage: Any, weights: Any, scales: Any) -> Any:
         parts = start(weights, stage + offset)
         commit()
-        show_to_engine()  # which will refill the units; the tensor cores' work hides the wait
         return add_scaled(totals, settled(parts), scales)
 
     add_blocks = repeat(add_block, 2)

@@ -36,8 +36,8 @@ from nbkern.memory.walk.tile_access import (
 from nbkern.runtime.kernel import Kernel, Launch
 
 _SQUARE, _BROAD = Tile(64, 64), Tile(128, 32)
-_THIN = Tile(256, 16), Tile(16, 256), Tile(1024, 4), Tile(4, 1024)
-_THIN_PENALTY = 1.3
+_SPANNING = tuple(Tile(side, 4096 // side) for side in (4, 8, 16, 32, 128, 256, 512, 1024))
+"""One of these is used only if it spans a whole short axis. Cutting that would leave blocks scraps of lines."""
 _SHARED_BYTES = 48 << 10
 
 
@@ -61,14 +61,22 @@ def _choose_tile(nest: Nest, operands: Sequence[Operand], inputs: int, axis: int
     """The tile and its halo."""
     columns, rows, size = nest.lengths[0], nest.lengths[axis], operands[inputs].itemsize
 
-    def cost(tile: Tile) -> float:
-        return -(-columns // tile.breadth) * -(-rows // tile.height) * (1 if tile is _SQUARE else _THIN_PENALTY)
-
-    tile, sector = min(_SQUARE, *_THIN, key=cost), SECTOR_BYTES // size
+    sector = SECTOR_BYTES // size
     ragged = nest.strides[inputs][0] == size and _alignment(nest, operands, inputs, 0, sector) < sector
-    if tile is not _SQUARE or not ragged or columns <= 2 * _BROAD.breadth:
+
+    def count(tile: Tile) -> int:
+        return -(-columns // tile.breadth) * -(-rows // tile.height)
+
+    def spans(tile: Tile) -> bool:
+        narrow = tile.breadth < _SQUARE.breadth
+        return columns <= tile.breadth <= _BROAD.breadth or (
+            rows <= tile.height <= _BROAD.breadth and not (ragged and narrow)
+        )
+
+    tile = min(_SQUARE, *filter(spans, _SPANNING), key=lambda each: count(each) * (1.05 if each is _SQUARE else 1))
+    if tile not in (_SQUARE, _BROAD) or not ragged or columns <= 2 * _BROAD.breadth:
         return tile, 0
-    return _SQUARE if 8 * sector <= _SQUARE.breadth else _BROAD, sector  # a broad tile wastes less on a long halo
+    return tile if 8 * sector <= _SQUARE.breadth else _BROAD, sector  # a broad tile wastes less on a long halo
 
 
 def plan_tiles(body: Function, nest: Nest, operands: Sequence[Operand], inputs: int, axis: int) -> Launch:

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from nbkern.dtypes import FLOAT32, FLOAT64
+from nbkern.intrinsics.mma import OLDEST_MMA
 from nbkern.linalg.cuts import in_turn
 from nbkern.linalg.problem import Gemm
 from nbkern.linalg.second_pass import then_map
 from nbkern.runtime.devices import Device
-from nbkern.vision.conv import columns, direct, few_channels, implicit
+from nbkern.vision.conv import columns, direct, few_channels, groups, implicit
 from nbkern.vision.conv.convolution import Convolution
 from nbkern.vision.conv.gathers import by_rows
 
@@ -32,11 +33,17 @@ def _on_hopper(gpu: Device) -> bool:
     return gpu.has_wgmma
 
 
+def _has_mma(gpu: Device) -> bool:
+    return gpu.assumed >= OLDEST_MMA
+
+
 def _route(operation: str, conv: Convolution, gpu: Device) -> tuple[Callable[[], Gemm], int]:
     """What makes its plan, and the bytes of workspace that grow with the images."""
     (filters, channels, _, _), depth, dtype = conv.weight.shape, math.prod(conv.weight.shape[1:]), conv.result.dtype
     short, hopper = depth <= LONGEST_DIRECT_SUM, _on_hopper(gpu) and dtype != FLOAT64 and not columns.in_place(conv)
     small = channels == 1 or channels * filters // conv.groups <= SMALL_GROUP
+    if _has_mma(gpu) and groups.takes(conv):
+        return partial(groups.plan, conv), groups.room(conv)
     if short and small and (conv.groups > 1 or filters < 8):
         return partial(direct.plan, conv), 0
     if hopper and few_channels.takes(conv) and not by_rows(conv):

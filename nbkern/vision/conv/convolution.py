@@ -90,6 +90,11 @@ class Convolution(NamedTuple):
         last = (outputs if stop is None else stop) - 1
         return start * stride - before, last * stride + (taps - 1) * dilation - before + 1
 
+    def span(self, axis: int, outputs: int) -> int:
+        """The pixels under so many neighbouring windows."""
+        first, end = self.reach(axis, 0, outputs)
+        return end - first
+
     @property
     def padded(self) -> bool:
         return any(self.reach(axis)[0] or self.reach(axis)[1] > self.x.shape[axis] for axis in (2, 3))

@@ -29,15 +29,10 @@ def _units(conv: Convolution) -> int:
     return -(-conv.x.shape[1] // UNIT)
 
 
-def _span(conv: Convolution, axis: int, outputs: int) -> int:
-    first, end = conv.reach(axis, 0, outputs)
-    return end - first
-
-
 def takes(conv: Convolution) -> bool:
     narrow = conv.x.dtype == conv.weight.dtype and conv.x.dtype in HALVES
     short = conv.x.shape[1] <= MOST_CHANNELS and _units(conv) * math.prod(conv.weight.shape[2:]) <= MOST_UNITS
-    fits = _units(conv) * _span(conv, 2, 4) * _span(conv, 3, 16) <= PATCH_UNITS
+    fits = _units(conv) * conv.span(2, 4) * conv.span(3, 16) <= PATCH_UNITS
     return narrow and short and fits and conv.groups == 1
 
 
@@ -47,7 +42,7 @@ def _tile(conv: Convolution, blocks: int) -> tuple[int, int]:
     unit = 2 if is_channels_last(conv.result) else 16
     for columns in {unit * -(-width // (unit * -(-width // most))) for most in (8, 16, 24, 32, 48, 64, 128, 256, 1024)}:
         for rows in range(1, min(height, 1024 // columns) + 1):
-            patch = _units(conv) * _span(conv, 2, rows) * _span(conv, 3, columns)
+            patch = _units(conv) * conv.span(2, rows) * conv.span(3, columns)
             if patch > PATCH_UNITS:
                 break
             waves = -(-images * -(-height // rows) * -(-width // columns) // blocks)
@@ -83,8 +78,8 @@ def _launch(processors: int, conv: Convolution) -> Gemm:
     kept = -(-filters // (32 * parts)) * 32
     blocks = max(RESIDENT * processors // parts, 1)
     rows, columns = _tile(conv, blocks)
-    down, across, patch_columns = -(-height // rows), -(-width // columns), _span(conv, 3, columns)
-    tiles, patch = images * down * across, units * _span(conv, 2, rows) * patch_columns
+    down, across, patch_columns = -(-height // rows), -(-width // columns), conv.span(3, columns)
+    tiles, patch = images * down * across, units * conv.span(2, rows) * patch_columns
     grid = Grid(
         tiles, divisor(parts), divisor(across), divisor(down), rows, divisor(columns), patch, divisor(patch_columns),
         divisor(units), divisor(weight.shape[3]), window, x.shape[1], filters,
