@@ -17,6 +17,7 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
 from nbkern.runtime.compiler import spills
 from nbkern.runtime.context import current
+from nbkern.runtime.kernel import Kernel
 from nbkern.vision.clip import tiles
 
 EVERY, HOPPER_ONLY = {75, 80, 86, 89, 90, 100, 120}, {90}
@@ -185,15 +186,15 @@ def faults(kernel, architecture, wide):
 
 
 def main(architectures, share, shares):
-    launched, done = collect_kernels(), set()
+    driver, done = collect_kernels(), set()
     gpu = current().device
-    gpu.multiprocessors = 132
     for name, wide, call, suited in [c for i, c in enumerate(calls()) if i // RUN % int(shares) == int(share)]:
         for architecture in suited.intersection(map(int, architectures.split(","))):
             gpu.assumed = architecture
             forget_plans()
-            launched.clear()
-            call()
+            with driver.watching() as steps:
+                call()
+            launched = [step for step in steps if isinstance(step, Kernel)]
             assert launched, name
             for kernel in [each for each in dict.fromkeys(launched) if (each, architecture) not in done]:
                 done.add((kernel, architecture))
