@@ -11,6 +11,7 @@ import nbkern as nk
 from nbkern.cli.bench.case import Case, Contender, Row, installed, library, random_array
 from nbkern.cli.bench.memory_rows import from_host
 from nbkern.reference import operations as reference
+from nbkern.runtime.offline import is_offline
 
 _SIZE = 1024
 
@@ -42,8 +43,14 @@ def _plain_add(a: Any, b: Any, out: Any) -> None:
         out[i] = a[i] + b[i]
 
 
+def _adding(module: Any) -> Callable[..., Any]:
+    return lambda a, b, out: module.add(a, b, out=out)
+
+
 def _foreign(name: str) -> Case:
     arrays = _inputs(3)
+    if is_offline():  # other libraries need a real GPU, and their arrays get the same kernel
+        return _own(_adding(nk), _adding, reference.add, _SIZE)
     as_numba = [cuda.to_device(nk.to_host(each)) for each in arrays]
 
     def numba_add(a: Any, b: Any, out: Any) -> Any:
@@ -68,7 +75,7 @@ def _row(name: str, call: Callable[[Any], Any], exact: Callable[..., Any], *shap
 
 
 ROWS = [
-    _row("add(out=), nk.Array", lambda m: lambda a, b, out: m.add(a, b, out=out), reference.add, _SIZE, times_peer=1),
+    _row("add(out=), nk.Array", _adding, reference.add, _SIZE, times_peer=1),
     *(
         Row("Calls", f"add(out=), {name} arrays", partial(_foreign, name), times_peer=1, wall=True)
         for name in ("torch", "cupy", "numba")

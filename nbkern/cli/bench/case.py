@@ -11,7 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import nbkern as nk
+from nbkern.cli import UsageError
 from nbkern.dtypes import BY_NAME
+from nbkern.intrinsics.architecture import OLDEST
+from nbkern.runtime.offline import is_offline
 
 _NOISE = (1 << 22) + 7
 _ROTATED_BYTES = 256 << 20
@@ -31,7 +34,8 @@ class Case:
     """By name. Each is made only if its library, the first word of the name, is installed."""
     sample: Callable[[Any], Any]
     """The part of a result that is checked."""
-    expected: np.ndarray
+    expected: np.ndarray | Callable[[], np.ndarray]
+    """A function is called only to check, before any contender: `nbkern ptx` makes cases too, and cannot wait."""
     device_bytes: int = 0
     bus_bytes: int = 0
     operations: float = 0
@@ -54,10 +58,21 @@ class Row:
     """The peer that the target and the speed-up refer to, if not the fastest."""
     curve: tuple[str, int] | None = None
     """For a row that is charted as a point: its chart's title, and its M."""
+    oldest: int = OLDEST
+    """The first architecture that can run it."""
 
     @property
     def title(self) -> str:
         return f"{self.area}: {self.name}"
+
+
+def with_words(rows: Sequence[Row], words: Sequence[str]) -> list[Row]:
+    """Those whose title has any of the words, or with no words all."""
+    words = [word.lower() for word in words]
+    for word in words:
+        if not any(word in row.title.lower() for row in rows):
+            raise UsageError(f"no row has the word {word!r}; nbkern bench --list names them")
+    return [row for row in rows if not words or any(word in row.title.lower() for word in words)]
 
 
 def installed(peer: str) -> bool:
@@ -79,6 +94,11 @@ def random_array(shape: Sequence[int], dtype: str, seed: int = 0) -> nk.Array:
     size, start = math.prod(shape), seed * 104_729 % _NOISE
     repeated = nk.cast(_noise(), dtype, out=nk.empty((-(-(start + size) // _NOISE), _NOISE), dtype))
     return nk.copy(repeated.reshape(-1)[start : start + size]).reshape(shape)
+
+
+def random_photographs(shape: Sequence[int]) -> np.ndarray:
+    """On the host. Offline they are zeros, whose pages are never touched."""
+    return np.zeros(shape, np.uint8) if is_offline() else np.random.default_rng(0).integers(0, 256, shape, np.uint8)
 
 
 def sampled(m: int, n: int) -> tuple[slice, slice]:

@@ -10,12 +10,13 @@ import nbkern as nk
 from nbkern.cli.bench.case import Case, Contender, Row, installed, library, on, rotation
 from nbkern.cli.bench.matmul_rows import COST, TF32_TOLERANCE
 from nbkern.reference import convolution as reference
+from nbkern.runtime.offline import is_offline
 
 _AREA, _LAYER_BATCH, _LOGIT_SCALE = "Convolution", 128, 14.0
 
 
 def use_cudnn_at_its_best(tf32: bool = False) -> None:
-    if installed("torch"):
+    if installed("torch") and not is_offline():
         cudnn = library("torch").backends.cudnn
         cudnn.benchmark, cudnn.allow_tf32 = True, tf32
 
@@ -81,13 +82,12 @@ def _conv_case(layer: _Layer) -> Case:
         peers["torch.cudnn_convolution_add_relu"] = on(
             "torch", lambda torch, x, w, bias, z: torch.cudnn_convolution_add_relu(x, w, z, 1, bias, **sliding), sets
         )
-    expected = convolve(reference, *(nk.to_host(x if i in (1, 2) else x[-1:]) for i, x in enumerate(sets[0])))
     read = sum(x.nbytes for x in sets[0][1:]) + sets[0][0].nbytes // max(stride // kernel, 1) ** 2
     return Case(
         Contender(partial(convolve, nk), sets),
         peers,
         _last_image,
-        expected,
+        lambda: convolve(reference, *(nk.to_host(x if i in (1, 2) else x[-1:]) for i, x in enumerate(sets[0]))),
         read + math.prod(result) * sets[0][0].itemsize,
         operations=2 * math.prod((*result, *weight[1:])) * COST[dtype],
         tolerance=TF32_TOLERANCE if tf32 else None,
@@ -132,7 +132,7 @@ def _patch_case(shape: tuple[int, ...], patch: int, width: int) -> Case:
         Contender(nk.patch_embed, sets),
         peers | {"torch.conv2d": on("torch", convolved, sets)},
         _last_image,
-        reference.patch_embed(x[-1:], weight, bias),
+        lambda: reference.patch_embed(x[-1:], weight, bias),
         x.nbytes + results * x.itemsize,
         operations=2 * results * weight.size // width,
     )
@@ -149,8 +149,10 @@ def _clip_case(count: int, width: int, gradients: bool) -> Case:
         [a * width**-0.5, (a + 2 * b) * (5 * width) ** -0.5]
         for a, b in rotation([(count, width)] * 2, ["bfloat16"] * 2)
     ]
-    a, b = (nk.cast(x, "float64") for x in sets[0])
-    expected = nk.to_host(nk.clip_loss(a, b, _LOGIT_SCALE))
+
+    def expected() -> np.ndarray:
+        a, b = (nk.cast(x, "float64") for x in sets[0])
+        return np.asarray(nk.to_host(nk.clip_loss(a, b, _LOGIT_SCALE)))
 
     def forward(torch: Any, a: Any, b: Any) -> Any:
         logits, labels = (_LOGIT_SCALE * a) @ b.T, torch.arange(count, device=a.device)
@@ -169,7 +171,7 @@ def _clip_case(count: int, width: int, gradients: bool) -> Case:
             for name in ("torch", "torch.compile")
         },
         lambda result: result[0] if gradients else result,
-        np.asarray(expected),
+        expected,
         operations=2 * count * count * width * (3 if gradients else 1),
     )
 

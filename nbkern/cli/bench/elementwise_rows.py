@@ -25,11 +25,15 @@ def _case(functions: Sequence[Function], shapes: Sequence[Any], dtype: str, view
     ours, theirs, exact = functions
     sets = [[view(each[0]), *each[1:]] for each in rotation(shapes, [dtype] * len(shapes))]
     result, inputs = ours(*sets[0]), sets[0]
-    spread = (x.reshape(-1, 1, 1) if x.ndim < inputs[0].ndim else x for x in inputs)  # a bias for each channel
-    samples = [nk.to_host(_sample(nk.copy(x, out=nk.empty(result.shape, x.dtype)))) for x in spread]
+    shape = result.shape
+
+    def expected() -> np.ndarray:
+        spread = (x.reshape(-1, 1, 1) if x.ndim < inputs[0].ndim else x for x in inputs)  # a bias for each channel
+        return exact(*(nk.to_host(_sample(nk.copy(x, out=nk.empty(shape, x.dtype)))) for x in spread))
+
     peers = {name: on(name, theirs, sets) for name in ("torch", "torch.compile", *["cupy"] * cupy)}
     moved = result.nbytes + sum(x.nbytes for x in inputs)
-    return Case(Contender(ours, sets), peers, _sample, exact(*samples), device_bytes=moved)
+    return Case(Contender(ours, sets), peers, _sample, expected, device_bytes=moved)
 
 
 def _row(

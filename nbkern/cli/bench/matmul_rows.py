@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import nbkern as nk
 from nbkern.cli.bench.case import Case, Contender, Row, library, on, rotation, sampled
+from nbkern.intrinsics.architecture import OLDEST_FP8
 from nbkern.reference import operations as reference
 
 _FP8 = "float8_e4m3fn"
@@ -74,7 +75,7 @@ def _case(product: _Product, backend: str) -> Case:
         Contender(partial(call, nk.matmul), sets),
         {name: partial(peer, name) for name in peers},
         lambda result: result[..., rows, columns],
-        call(reference.matmul, *(nk.to_host(x[part]) for x, part in zip(sets[0], parts, strict=False))),
+        lambda: call(reference.matmul, *(nk.to_host(x[part]) for x, part in zip(sets[0], parts, strict=False))),
         device_bytes=moved if COST[kind] else 0,
         operations=2.0 * math.prod(product.sides) * COST[kind],
         tolerance=TF32_TOLERANCE if tf32 else None,
@@ -119,7 +120,7 @@ _MODELS = {
 
 ROWS = [
     _row(_Product(_CUBE), label="own kernel, ", backend="nbkern", times_peer=1),
-    _row(_Product(_CUBE, _FP8), label="own kernel, ", backend="nbkern", times_peer=0.95),
+    _row(_Product(_CUBE, _FP8), label="own kernel, ", backend="nbkern", times_peer=0.95, oldest=OLDEST_FP8),
     _row(_Product(_CUBE, "float32", False), times_peer=2),
     _row(_Product((12608, 3072, 768), epilogue=_GELU), times_peer=1.4),
     _row(_Product((1, *_FEED_FORWARD)), of_floor=0.9),

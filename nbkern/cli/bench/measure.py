@@ -27,11 +27,12 @@ def _keeping_results(contender: Contender) -> Contender:
 def measure(row: Row) -> dict[str, Any]:
     """Times are in microseconds. A peer that is not installed has None."""
     case = row.make()
+    expected = case.expected() if callable(case.expected) else case.expected
     contenders = {"nbkern": case.ours} | {name: make() for name, make in case.peers.items() if installed(name)}
     for name, (function, arguments) in contenders.items():
         got = case.sample(function(*arguments[0]))
-        check(nk.to_host(got), case.expected, case.tolerance if name == "nbkern" else _PEER_TOLERANCE)
-    del got
+        check(nk.to_host(got), expected, case.tolerance if name == "nbkern" else _PEER_TOLERANCE)
+    del got, expected
     floor, clock = 1e6 * _floor(case), timing.wall_clock if row.wall else timing.device_clock
     if row.keep_results:  # one at a time, so that only one's results fill the memory
         nk.empty_cache()

@@ -9,6 +9,7 @@ import numpy as np
 import nbkern as nk
 from nbkern.cli.bench.case import Case, Contender, Row, library, on, random_array
 from nbkern.reference import operations as reference
+from nbkern.runtime.offline import is_offline
 
 _MIB = 1 << 20
 
@@ -18,7 +19,9 @@ def _sample(result: Any) -> Any:
 
 
 def _host_noise(size: int) -> np.ndarray:
-    """In NumPy's own memory, as a user's array would be."""
+    """In NumPy's own memory, as a user's array would be. Offline it is zeros, whose pages are never touched."""
+    if is_offline():
+        return np.zeros(size // 4, np.float32)
     return nk.to_host(random_array([size // 4], "float32")).copy()
 
 
@@ -34,7 +37,7 @@ def from_host(
         Contender(ours, [[x]]),
         {name: partial(peer, name) for name in peers},
         _sample,
-        exact(_sample(x)),
+        lambda: exact(_sample(x)),
         bus_bytes=size,
     )
 
@@ -55,7 +58,7 @@ def _gelu(size: int) -> Case:
 def _download(size: int) -> Case:
     sets = [[random_array([size // 4], "float32")]]
     peers = {"torch": on("torch", lambda torch, x: x.cpu(), sets), "cupy": on("cupy", lambda cupy, x: x.get(), sets)}
-    return Case(Contender(nk.to_host, sets), peers, _sample, nk.to_host(_sample(sets[0][0])), bus_bytes=size)
+    return Case(Contender(nk.to_host, sets), peers, _sample, lambda: nk.to_host(_sample(sets[0][0])), bus_bytes=size)
 
 
 _row = partial(Row, "Memory", wall=True)

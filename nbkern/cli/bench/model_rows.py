@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, library, random_array
+from nbkern.cli.bench.case import Case, Contender, Row, library, random_array, random_photographs
 from nbkern.cli.bench.conv_rows import use_cudnn_at_its_best
 from nbkern.reference import convolution, operations, vision
 
@@ -90,12 +90,15 @@ def _from_photographs(name: str, arrays: Sequence[nk.Array], photographs: np.nda
 
 
 def _case(batch: int, from_host: bool) -> Case:
-    photographs = np.random.default_rng(0).integers(0, 256, (batch, 375, 500, 3), np.uint8)
+    photographs = random_photographs((batch, 375, 500, 3))
     prepare = partial(nk.preprocess, photographs, **_RECIPE, dtype="float16")
     arrays = [prepare(out=nk.empty((batch, 3, 224, 224), "float16", channels_last=True)), *_weights()]
-    expected = _resnet(convolution.conv2d, vision, operations.linear, *map(nk.to_host, (arrays[0][-1:], *arrays[1:])))
     with nk.Graph() as graph:
         logits = _resnet(nk.conv2d, nk, nk.linear, *arrays)
+
+    def expected() -> np.ndarray:
+        given = map(nk.to_host, (arrays[0][-1:], *arrays[1:]))
+        return _resnet(convolution.conv2d, vision, operations.linear, *given)
 
     def ours() -> Any:
         if from_host:

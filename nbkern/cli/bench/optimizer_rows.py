@@ -10,6 +10,7 @@ import numpy as np
 import nbkern as nk
 from nbkern.cli.bench.case import Case, Contender, Row, installed, library, random_array
 from nbkern.reference import operations, optimizers
+from nbkern.runtime.offline import is_offline
 
 Shapes = Sequence[tuple[int, ...]]
 
@@ -65,6 +66,7 @@ def _their_step(name: str, params: list[Any], grads: list[Any]) -> Contender:
 
 
 def _step(name: str, shapes: Shapes, convert: Callable[[Any], Any] = list) -> Case:
+    convert = list if is_offline() else convert  # tensors need a real GPU, and get the same kernels
     start, gradients = _arrays(shapes, "float32", 0), _arrays(shapes, "float16", 1)
     params, copies = convert([each.copy() for each in start]), convert([each.astype("float16") for each in start])
     optimizer, grads = getattr(nk, name)(params, copies=copies, **_OPTIONS[name]), convert(gradients)
@@ -74,8 +76,10 @@ def _step(name: str, shapes: Shapes, convert: Callable[[Any], Any] = list) -> Ca
         optimizer.step(grads, grad_scale=unscale, skip=nk.any_nonfinite(grads))
         return copies[1]
 
-    unscaled = nk.to_host(gradients[1]).astype(float) / _LOSS_SCALE
-    expected = getattr(optimizers, name.lower())(nk.to_host(start[1]), [unscaled], **_OPTIONS[name])
+    def expected() -> np.ndarray:
+        unscaled = nk.to_host(gradients[1]).astype(float) / _LOSS_SCALE
+        return getattr(optimizers, name.lower())(nk.to_host(start[1]), [unscaled], **_OPTIONS[name])
+
     # Each gradient is read twice. Parameters and moments are read and written, and copies written.
     moved = sum(each.size for each in start) * (2 * 2 + 8 * (3 if name == "AdamW" else 2) + 2)
     peers = {"torch": lambda: _their_step(name, _tensors(start), _tensors(gradients))}
@@ -85,7 +89,7 @@ def _step(name: str, shapes: Shapes, convert: Callable[[Any], Any] = list) -> Ca
 def _norm(shapes: Shapes) -> Case:
     arrays = _arrays(shapes, "float32", 0)
     peers = {"torch": lambda: Contender(library("torch").nn.utils.get_total_norm, [[_tensors(arrays)]])}
-    expected, moved = operations.global_norm(map(nk.to_host, arrays)), sum(each.nbytes for each in arrays)
+    expected, moved = lambda: operations.global_norm(map(nk.to_host, arrays)), sum(each.nbytes for each in arrays)
     return Case(Contender(nk.global_norm, [[arrays]]), dict(peers), lambda result: result, expected, device_bytes=moved)
 
 
@@ -94,7 +98,7 @@ def _cast(shapes: Shapes) -> Case:
     out = [each.astype("bfloat16") for each in arrays]
     peers = {"torch": lambda: Contender(library("torch")._foreach_copy_, [[_tensors(out), _tensors(arrays)]])}
     ours, moved = Contender(partial(nk.cast_many, out=out), [[arrays, "bfloat16"]]), 6 * sum(each.size for each in out)
-    return Case(ours, dict(peers), lambda results: results[1], nk.to_host(arrays[1]), device_bytes=moved)
+    return Case(ours, dict(peers), lambda results: results[1], arrays[1].copy_to_host, device_bytes=moved)
 
 
 _GPT2 = _transformer(12, 768, 50257)

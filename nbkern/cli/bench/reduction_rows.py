@@ -44,8 +44,8 @@ def _case(operation: _Operation, dtype: str, shape: Sequence[int]) -> Case:
     results = operation.ours(*sets[0])
     moved = sum(each.nbytes for each in (*sets[0], *(results if isinstance(results, tuple) else [results])))
     peers = {name: on(name, operation.theirs, sets) for name in ("torch", "torch.compile", *["cupy"] * operation.cupy)}
-    expected = operation.exact(*map(nk.to_host, inputs))
-    return Case(Contender(operation.ours, sets), peers, sample, expected, device_bytes=moved)
+    ours = Contender(operation.ours, sets)
+    return Case(ours, peers, sample, lambda: operation.exact(*map(nk.to_host, inputs)), device_bytes=moved)
 
 
 def _row(operation: _Operation, dtype: str, *shape: int, **target: Any) -> Row:

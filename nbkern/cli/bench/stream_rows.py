@@ -38,10 +38,14 @@ def _graph(shape: tuple[int, ...], product: bool) -> Case:
 
     with nk.Graph() as graph:
         result = _chain(nk, x, y, product)
-    want, other = nk.to_host(x).astype(float), nk.to_host(y)
-    for _ in range(_CALLS // 2):
-        want = np.maximum(want @ other if product else want + other, 0)
-    return Case(_replaying(graph, result), {"torch": in_torch}, lambda result: result, want)
+
+    def expected() -> np.ndarray:
+        want, other = nk.to_host(x).astype(float), nk.to_host(y)
+        for _ in range(_CALLS // 2):
+            want = np.maximum(want @ other if product else want + other, 0)
+        return want
+
+    return Case(_replaying(graph, result), {"torch": in_torch}, lambda result: result, expected)
 
 
 def _fed(count: int, size: int, pinned: bool) -> Case:

@@ -35,7 +35,7 @@ def _case(m: int, n: int, k: int, dtype: str) -> Case:
         Contender(nk.linear, [(x, nk.TernaryWeight.quantize(source)) for _ in copies(weight.nbytes)]),
         {"torch": dense} | ({"torch.int4": partial(_in_int4, x, weight)} if has_int4 else {}),
         lambda result: result[rows, columns],
-        reference.linear(nk.to_host(x[rows]), nk.to_host(weight.dequantize()[columns])),
+        lambda: reference.linear(nk.to_host(x[rows]), nk.to_host(weight.dequantize()[columns])),
         device_bytes=weight.nbytes + m * (n + k) * x.itemsize,
         operations=2.0 * m * n * k * (3 if dtype == "float32" else 1),
     )

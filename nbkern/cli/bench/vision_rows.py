@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import nbkern as nk
-from nbkern.cli.bench.case import Case, Contender, Row, copies, library, on, rotation
+from nbkern.cli.bench.case import Case, Contender, Row, copies, library, on, random_photographs, rotation
 from nbkern.reference import vision as reference
 
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -33,7 +33,10 @@ def _case(name: str, shape: Sequence[int], dtype: str, channels_last: bool, keyw
     else:
         theirs, given = lambda torch, x, *_: getattr(torch.nn.functional, name)(x, **keywords), sets
     x = sets[0][0]
-    expected = getattr(reference, name)(nk.to_host(_some_planes(x)), **keywords)
+
+    def expected() -> np.ndarray:
+        return getattr(reference, name)(nk.to_host(_some_planes(x)), **keywords)
+
     peers = {peer: on(peer, theirs, given) for peer in _TORCH}
     return Case(Contender(ours, sets), peers, _some_planes, expected, device_bytes=x.nbytes + ours(x).nbytes)
 
@@ -59,7 +62,7 @@ def _resized(size: tuple[int, int], mode: str, *rest: Any, antialias: bool = Fal
 
 
 def _preprocess_case(shape: Sequence[int], mode: str, channels_last: bool) -> Case:
-    photographs = np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+    photographs = random_photographs(shape)
     sets = [[nk.to_device(photographs)] for _ in copies(photographs.nbytes)]
     keywords: dict[str, Any] = {"size": 256, "crop": 224, "mean": _MEAN, "std": _STD, "mode": mode}
     ours = partial(nk.preprocess, **keywords, dtype="float16", channels_last=channels_last)
@@ -74,7 +77,7 @@ def _preprocess_case(shape: Sequence[int], mode: str, channels_last: bool) -> Ca
         return x.to(torch.float16, memory_format=torch.channels_last if channels_last else torch.contiguous_format)
 
     peers = {peer: on(peer, theirs, [[*each, *statistics] for each in sets]) for peer in _TORCH}
-    expected = reference.preprocess(list(photographs[:: -max(1, shape[0] // 2)]), **keywords)
+    expected = partial(reference.preprocess, list(photographs[:: -max(1, shape[0] // 2)]), **keywords)
     needed = int(photographs.nbytes * 224**2 / np.prod(resized))
     return Case(Contender(ours, sets), peers, _some_planes, expected, device_bytes=needed + ours(*sets[0]).nbytes)
 
@@ -93,8 +96,11 @@ def _roi_case(shape: Sequence[int], count: int, longest: int, ratio: int, channe
     keywords: dict[str, Any] = {"output_size": 7, "spatial_scale": 1 / _STRIDE, "sampling_ratio": ratio}
     ours, x = partial(nk.roi_align, **keywords), sets[0][0]
     peer = on("torch", lambda torch, *given: library("torchvision").ops.roi_align(*given, **keywords), sets)
-    planes = nk.to_host(x[:, :: -(shape[1] // 3)])
-    expected = reference.roi_align(planes, boxes[:: -max(1, count // 2)], **keywords)
+
+    def expected() -> np.ndarray:
+        planes = nk.to_host(x[:, :: -(shape[1] // 3)])
+        return reference.roi_align(planes, boxes[:: -max(1, count // 2)], **keywords)
+
     moved = min(x.nbytes, int(sides.prod(1).sum()) * shape[1] * x.itemsize) + ours(*sets[0]).nbytes
     return Case(
         Contender(ours, sets), {"torchvision": peer}, _some_planes, expected, moved, tolerance=reference.ROI_TOLERANCE
