@@ -3,7 +3,7 @@
 import argparse
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbkern._version import __version__
@@ -29,18 +29,37 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
     bench.add_argument("--json", type=Path, metavar="FILE", help="save the report, adding to one of the same commit")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the report")
+    bench.add_argument(
+        "--sweep",
+        action="store_true",
+        help="time random cases of every operation beside its peer, worst first; the words then choose operations",
+    )
+    bench.add_argument("--seed", type=int, metavar="N", help="of the sweep; default: a fresh one")
+    bench.add_argument(
+        "--draws", type=int, default=20, metavar="N", help="the sweep's cases of each operation; default: %(default)s"
+    )
+
+    ptx = commands.add_parser("ptx", help="print the PTX of benchmark rows' kernels; it needs no GPU")
+    ptx.add_argument("words", nargs="+", metavar="WORD", help="the rows whose area or name has any of these")
+    ptx.add_argument("--arch", required=True, metavar="sm_XX", help="from sm_75 to sm_120")
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
+    return reporting(options.command, lambda: importlib.import_module(f"nbkern.cli.{options.command}").run(options))
+
+
+def reporting(command: str, work: Callable[[], int]) -> int:
+    """The exit code of `work`, or 2 and a message if it fails in a way that the user can mend."""
     try:
-        return importlib.import_module(f"nbkern.cli.{options.command}").run(options)
+        return work()
     except ModuleNotFoundError as error:
-        problem = f"{error.name} is missing; in nbkern's folder run: pip install '.[{options.command}]'"
+        extra = "bench" if command == "ptx" else command
+        problem = f"{error.name} is missing; in nbkern's folder run: pip install '.[{extra}]'"
     except (UsageError, CudaError, OutOfMemoryError, OSError) as error:
         problem = str(error)
-    print(f"nbkern {options.command}: {problem}", file=sys.stderr)
+    print(f"nbkern {command}: {problem}", file=sys.stderr)
     return 2
 
 
