@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from cuda.bindings import driver as bindings
 
+from nbkern.errors import CudaError
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.runtime import devices
 from nbkern.runtime.kernel import Kernel
@@ -88,6 +89,8 @@ class OfflineDriver(SimulatedDriver):
 
     def load(self, kernel: Kernel) -> Any:
         """A handle like `Kernel`'s own, with nothing compiled."""
+        if kernel.shared > (most := self._attributes["MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"]):
+            raise CudaError(f"a kernel needs {kernel.shared:,} bytes of shared memory; {self.model.name} has {most:,}")
         self._kernels[id(kernel)] = kernel
         return ctypes.byref(ctypes.c_char.from_address(id(kernel)))
 
