@@ -15,7 +15,7 @@ def test_it_prints_each_of_the_rows_own_kernels_once(capfd, monkeypatch):
     monkeypatch.setenv("NBKERN_ARCHITECTURE", "75")
     assert main(["ptx", "elementwise: GELU", "own kernel, linear, bf", "32 x 32", "upload 1", "--arch", "sm_90"]) == 0
     printed, complaints = capfd.readouterr()
-    assert complaints == ""
+    assert complaints == "" and "NumbaEnv" not in printed
     assert "132 multiprocessors" in printed.partition("\n")[0]
     assert "32, nk.Array\n// - cuBLAS multiplies float32 32 x 32 x 32\n" in printed
     assert "1 GiB\n// - the driver copies from the host to the GPU\n" in printed

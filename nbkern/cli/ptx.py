@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -13,6 +14,9 @@ from nbkern.linalg.problem import Gemm, Problem
 from nbkern.runtime import compiler, offline
 from nbkern.runtime.context import current
 from nbkern.runtime.kernel import Kernel
+
+_NUMBA_ENVIRONMENTS = re.compile(r"^\.common .*NumbaEnv.*\n", re.MULTILINE)
+"""Unused globals with long names, one for each device function, in an order that changes from run to run."""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -78,7 +82,10 @@ def show(architecture: int, words: Sequence[str]) -> int:
             else:
                 print(f"// - {step}")
         for kernel in new:
-            print(f"\n// Kernel {numbers[kernel]}\n{kernel.ptx(architecture).strip()}", flush=True)
+            print(
+                f"\n// Kernel {numbers[kernel]}\n{_NUMBA_ENVIRONMENTS.sub('', kernel.ptx(architecture)).strip()}",
+                flush=True,
+            )
     return 0
 
 
