@@ -125,6 +125,7 @@ def convolutions():
         "float32": (partial(nk.conv2d, nk.empty((64, 24, 56, 56)), nk.empty((128, 24, 3, 3))), HOPPER_ONLY),
         "first layer": (partial(nk.conv2d, images(64, 3, 224, 224), images(64, 3, 7, 7), None, 2, 3), HOPPER_ONLY),
         "depthwise": (partial(nk.conv2d, x, images(128, 1, 3, 3), groups=128, **fused), EVERY),
+        "small groups": (partial(nk.conv2d, x, images(128, 8, 3, 3), groups=16, **fused), EVERY - {75}),
         "clip_loss": (partial(on_tiles, None), HOPPER_ONLY),
         "clip_loss's gradients": (partial(on_tiles, embeddings), HOPPER_ONLY),
     }.items():

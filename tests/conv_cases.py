@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 from conftest import SIMULATED
 from support import forget_plans, needs_hopper
 from vision_cases import arranged, channels_last, pick
@@ -10,6 +11,7 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME
 from nbkern.linalg.hopper import cost
 from nbkern.linalg.hopper.config import Tf32Config
+from nbkern.runtime.context import current
 from nbkern.vision.conv import choice, few_channels
 
 HOPPERS = "implicit", "few channels"
@@ -26,6 +28,9 @@ def take_route(monkeypatch, route, config=None):
         needs_hopper()
         monkeypatch.setattr(choice, "LEAST_SPLIT_WORK", 0)
     monkeypatch.setattr(choice, "_on_hopper", lambda gpu: route in HOPPERS)
+    if route == "groups" and not SIMULATED and not choice._has_mma(current().device):
+        pytest.skip("needs compute capability 8.0")
+    monkeypatch.setattr(choice, "_has_mma", lambda gpu: route == "groups")
     if config or SIMULATED:
 
         def candidates(dtype, promoted, gathering=False):
@@ -46,6 +51,9 @@ def convolution(random, route=None, large=not SIMULATED):
     elif route == "direct":
         groups, channels = pick(random, 1, 2, 8, 12), pick(random, 1, 1, 3, 4, 8)
         filters = pick(random, 1, 1, 2, 4, 7)
+    elif route == "groups":
+        groups, channels = pick(random, 2, 3, *((5, 12) * large)), pick(random, 8, 8, 16, *((24, 40) * large))
+        filters = pick(random, 8, 8, 16, 24)
     elif route == "implicit" and groups > 1:
         channels += -channels % 16
     same, axes = random.random() < 0.2, []

@@ -7,5 +7,5 @@ from nbkern.runtime import offline
 
 def collect_kernels():
     """Gives the offline driver, to watch. cuBLAS declines every product, so that each gets a kernel to compile."""
-    call.plan = lambda problem: None
+    call.plan = lambda problem, whole_k=False: None
     return offline.start(HOPPER)

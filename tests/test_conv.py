@@ -17,7 +17,7 @@ from nbkern.memory.device_pool import Allocation
 from nbkern.reference import convolution as reference
 from nbkern.reference.accuracy import check
 from nbkern.runtime.kernel import Kernel
-from nbkern.vision.conv import choice, columns, direct, few_channels, implicit
+from nbkern.vision.conv import choice, columns, direct, few_channels, groups, implicit
 
 ROUTES = "implicit", "columns", "direct"
 each_route = pytest.mark.parametrize("route", ROUTES)
@@ -46,7 +46,7 @@ def convolve(x, weight, **keywords):
     return got
 
 
-GPU_SHARES = {"implicit": 12, "columns": 12, "direct": 3, "few channels": 2}
+GPU_SHARES = {"implicit": 12, "columns": 12, "direct": 3, "few channels": 2, "groups": 2}
 
 
 @pytest.mark.parametrize(
@@ -55,15 +55,13 @@ GPU_SHARES = {"implicit": 12, "columns": 12, "direct": 3, "few channels": 2}
 def test_sweep(monkeypatch, route, share):
     """300 on each main route of a GPU, where a share has one type and one epilogue so as to compile less."""
     take_route(monkeypatch, route)
-    taken, module = (
-        set(),
-        {"implicit": implicit, "columns": columns, "direct": direct, "few channels": few_channels}[route],
-    )
+    modules = {"implicit": implicit, "columns": columns, "direct": direct, "few channels": few_channels}
+    taken, module = set(), modules.get(route, groups)
     plan = module.plan
     monkeypatch.setattr(module, "plan", lambda *given, **more: taken.add(seed) or plan(*given, **more))
     for seed in itertools.takewhile(lambda _: len(taken) < (10 if SIMULATED else 25), range(100)):
         random, kind = np.random.default_rng([share, seed]), seed if SIMULATED else share
-        dtypes = {"implicit": FLOATS[:3], "few channels": FLOATS[1:3]}.get(route, FLOATS)
+        dtypes = {"implicit": FLOATS[:3], "few channels": FLOATS[1:3], "groups": FLOATS[1:3]}.get(route, FLOATS)
         dtype, (shape, filters, keywords) = dtypes[kind % len(dtypes)], convolution(random, route)
         x, weight = normal(random, shape, dtype), normal(random, filters, dtype, 0.2)
         if kind % 5 in (1, 3):
@@ -317,3 +315,12 @@ def test_the_residual_comes_through_the_ring(monkeypatch, config):
         channels_last(noise(each, "bfloat16")) for each in ((3, 16, 5, 9), (72, 16, 1, 2), (3, 72, 5, 8))
     )
     convolve(x, weight, bias=noise(72), residual=residual, activation="relu")
+
+
+@pytest.mark.parametrize("width", [8, 24])
+def test_small_groups_keep_nan_to_themselves(monkeypatch, launched, width):
+    take_route(monkeypatch, "groups")
+    x = noise((1, 3 * width, 3, 5), "float16")
+    x[0, width, 0, 0] = np.nan
+    got = convolve(channels_last(x), noise((3 * width, width, 3, 3), "float16", 1, spread=0.2), padding=1, groups=3)
+    assert "small_groups" in launched and np.isnan(got).sum() == 4 * width

@@ -6,7 +6,7 @@ from numba import cuda
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT64
-from nbkern.intrinsics import division, narrow, numbers, shuffle
+from nbkern.intrinsics import approximate, division, narrow, numbers, shuffle
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.block import SimulatedBlock
 from nbkern.intrinsics.convert import round_to_odd, truncate
@@ -102,7 +102,8 @@ def test_round_to_odd():
 
 
 @pytest.mark.parametrize(
-    ("function", "exact"), [(division.reciprocal, np.reciprocal), (division.exp2, np.exp2), (division.root, np.sqrt)]
+    ("function", "exact"),
+    [(approximate.reciprocal, np.reciprocal), (approximate.exp2, np.exp2), (approximate.root, np.sqrt)],
 )
 @np.errstate(invalid="ignore")
 def test_approximations_are_within_two_units(function, exact):

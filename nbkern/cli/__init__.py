@@ -35,9 +35,8 @@ def _parser() -> argparse.ArgumentParser:
         help="time random cases of every operation beside its peer, worst first; the words then choose operations",
     )
     bench.add_argument("--seed", type=int, metavar="N", help="of the sweep; default: a fresh one")
-    bench.add_argument(
-        "--draws", type=int, default=20, metavar="N", help="the sweep's cases of each operation; default: %(default)s"
-    )
+    bench.add_argument("--draws", type=int, metavar="N", help="the sweep's cases of each operation; default: 20")
+    bench.add_argument("--compile", action="store_true", help="make torch.compile a peer in the sweep, which is slow")
 
     ptx = commands.add_parser("ptx", help="print the PTX of benchmark rows' kernels; it needs no GPU")
     ptx.add_argument("words", nargs="+", metavar="WORD", help="the rows whose area or name has any of these")
@@ -47,7 +46,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    return reporting(options.command, lambda: importlib.import_module(f"nbkern.cli.{options.command}").run(options))
+    module = "sweep" if vars(options).get("sweep") else options.command
+    return reporting(options.command, lambda: importlib.import_module(f"nbkern.cli.{module}").run(options))
 
 
 def reporting(command: str, work: Callable[[], int]) -> int:

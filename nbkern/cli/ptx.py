@@ -35,10 +35,10 @@ def run(options: argparse.Namespace) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _in_place_of_cublas(driver: offline.OfflineDriver) -> None:
+def stand_in_for_cublas(driver: offline.OfflineDriver) -> None:
     """Only a GPU can say what cuBLAS has no kernel for, so here it takes all that it is offered."""
 
-    def plan(problem: Problem) -> Gemm:
+    def plan(problem: Problem, whole_k: bool = False) -> Gemm:
         batch, *sides = problem.sides
         step = f"cuBLAS multiplies {problem.dtype} {' x '.join(map(str, [batch] * (batch > 1) + sides))}"
 
@@ -57,7 +57,7 @@ def show(architecture: int, words: Sequence[str]) -> int:
 
     rows, driver = with_words(ROWS, words), offline.start(architecture)
     compiler.toolchain()
-    _in_place_of_cublas(driver)
+    stand_in_for_cublas(driver)
     gpu, numbers = driver.model, dict[Kernel, int]()
     print(
         f"// sm_{architecture}, planned for NVIDIA's {gpu.name}: {gpu.multiprocessors} multiprocessors, "

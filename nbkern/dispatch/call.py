@@ -143,6 +143,14 @@ class Call(Access):
         if target.dtype != dtype and as_dtype(name, target.dtype) != dtype:
             raise TypeError(f"{self.operation}: {name} has type {target.dtype}; the result has type {dtype}")
 
+    def checked_targets(self, out: Any, layouts: Sequence[Layout]) -> list[tuple[Any, Any, Layout]]:
+        """`targets` and `require`. For each of several results it gives what `result` takes first."""
+        wanted = list(zip(*self.targets(out, len(layouts)), layouts, strict=True))
+        for i, (_, target, layout) in enumerate(wanted):
+            if target is not None:
+                self.require(target, layout.shape, layout.dtype, f"out[{i}]")
+        return wanted
+
     def result(
         self,
         out: Any,

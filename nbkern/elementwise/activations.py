@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dtypes import FLOAT64, Kind, computed_as, is_float
 from nbkern.elementwise.engine import Body, Map
-from nbkern.elementwise.formulas import builtin, formula_body, refuse_fp8, smallest_float
+from nbkern.elementwise.formulas import builtin, formula_body, smallest_float
 from nbkern.elementwise.fuse import Fused
-from nbkern.intrinsics.division import exp2, reciprocal
+from nbkern.intrinsics.approximate import exp2, reciprocal
 from nbkern.memory.array import Array
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, layout

@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from nbkern.dtypes import BOOL, FLOAT16, FLOAT64, FP8, Kind, computed_as, is_float, promote, unsigned
+from nbkern.dispatch.checks import refuse_fp8
+from nbkern.dtypes import BOOL, FLOAT16, FLOAT64, Kind, computed_as, is_float, promote, unsigned
 from nbkern.elementwise.engine import Body, Map
 from nbkern.intrinsics.contain import contained
 from nbkern.intrinsics.convert import decoder, encoder
@@ -37,12 +38,6 @@ def formula_body(
         int(np.array(np.nan if is_float(each) else 0, each).view(unsigned(each.itemsize))) for each in results
     )
     return Body(contained(body, failed), stored, tuple(results), several)
-
-
-def refuse_fp8(name: str, parameters: Sequence[str], kinds: Sequence[Kind]) -> None:
-    for parameter, kind in zip(parameters, kinds, strict=True):
-        if isinstance(kind, np.dtype) and kind in FP8:
-            raise TypeError(f"{name}: {parameter} has type {kind}, which is for storage; cast it to a wider type first")
 
 
 def builtin(name: str, function: Any, rule: Rule = promote, *, in_float64: Any = None) -> Map:

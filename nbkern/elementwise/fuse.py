@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dtypes import BOOL, Kind, computed_as, is_float, promote
 from nbkern.elementwise.engine import Body, Map
-from nbkern.elementwise.formulas import formula_body, refuse_fp8
+from nbkern.elementwise.formulas import formula_body
 from nbkern.runtime.formula import Formula
 
 

@@ -88,12 +88,17 @@ def _run_whole(run: Compute, operands: Sequence[Any], results: Sequence[Any], fr
             download_into(result, output, fresh)
 
 
+def run_rest(run: Compute, operands: Sequence[Any], results: Sequence[Any], done: int, fresh: bool) -> None:
+    """The rows that `run_on_lanes` has left."""
+    if done < len(results[0]):
+        rest = [[x[done:] if type(x) is np.ndarray else x for x in side] for side in (operands, results)]
+        _run_whole(run, rest[0], rest[1], fresh)
+
+
 def _run_in_parts(run: Compute, operands: Sequence[Any], results: Sequence[Any], order: Shape, fresh: bool) -> None:
     rows = as_rows(operands, results, order)
     if rows and (done := run_on_lanes(run, *rows, fresh)):
-        if done < len(rows[1][0]):
-            rest = [[x[done:] if type(x) is np.ndarray else x for x in side] for side in rows]
-            _run_whole(run, rest[0], rest[1], fresh)
+        run_rest(run, *rows, done, fresh)
         return
     for key in chunks(
         results[0].shape, order, max(min(_room(), CHUNK_BYTES[1]) // max(element_bytes(operands, results), 1), 1)

@@ -10,10 +10,10 @@ from llvmlite import ir
 from numba import types
 
 from nbkern.dtypes import FLOAT32
+from nbkern.intrinsics.approximate import exp2, log2, reciprocal, root
 from nbkern.intrinsics.architecture import architecture
 from nbkern.intrinsics.bits import from_bits, to_bits
 from nbkern.intrinsics.define import Function, Primitive, device, numba_type, ptx, typed
-from nbkern.intrinsics.division import exp2, log2, reciprocal, root
 from nbkern.intrinsics.scalar import as_plain, call_plain
 from nbkern.intrinsics.unroll import folded, in_turn, pairwise, regroup, repeat
 
@@ -40,6 +40,14 @@ either = ptx(
     lambda condition, one, other: one if condition else other,
 )
 """Of two float32. A plain conditional becomes a branch if one of them takes some work."""
+
+only_if = ptx(
+    "{.reg .pred go; setp.ne.b32 go, $2, 0; selp.b32 $0, $1, 0, go;}",
+    types.int32,
+    (types.int32, types.uint32),
+    lambda value, condition: value if condition else 0,
+)
+"""A number, or else 0. Of a plain conditional, NVVM makes branches around the loads that depend on it."""
 
 last_marked = in_turn(device(lambda a, b: b if b[0] else a))
 """Of a tuple of `(mark, value)`, the last whose mark is true, or else the first."""

@@ -77,7 +77,7 @@ def choose(operation: str, backend: str, config: GemmConfig | None, gpu: Device,
 
     def without_cublas(other: Problem) -> Gemm:
         if backend != "cublas":
-            return _best(other, gpu)
+            return (_best if other.sides[3] >= _SHORTEST_STREAM else tiled.plan)(other, gpu)
         if gemm := cublas_call.plan(other, whole_k=True):
             return gemm
         raise CudaError(f"{operation}: cuBLAS has no kernel for {described(other)}; backend='auto' has")

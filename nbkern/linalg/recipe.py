@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import BFLOAT16, FLOAT32, FLOAT64, FLOATS, FP8, as_dtype, computed_as, promote
 from nbkern.elementwise.activations import check_activation, scalar_function
-from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.architecture import OLDEST_FP8
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.linalg.choice import BACKENDS, choose

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.intrinsics.define import SIMULATED
+from nbkern.intrinsics.powers import power_within
 from nbkern.memory import lane_loop as fields
 from nbkern.memory.host_pool import HUGE_PAGE, PinnedMemory, is_pinned
 from nbkern.memory.lane_loop import BUFFER_BYTES
@@ -52,7 +53,7 @@ _LIBC = {fields.MEMCPY: "memcpy", fields.YIELD: "sched_yield", fields.POST: "sem
 def schedule(size: int, fresh: bool) -> tuple[int, int]:
     """How many lanes to use, and the bytes in a chunk. `fresh` means that the host pages are still unmapped."""
     lanes = min(MOST_LANES, len(os.sched_getaffinity(0)))
-    share = 1 << max((size // (lanes * _CHUNKS_PER_LANE)).bit_length() - 1, 0)
+    share = power_within(size // (lanes * _CHUNKS_PER_LANE))
     # Two lanes that fault on one huge page would each clear a page.
     chunk = min(BUFFER_BYTES, max(HUGE_PAGE if fresh else _SMALLEST_CHUNK, share))
     return min(lanes, -(-size // chunk)), chunk

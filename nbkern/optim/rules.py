@@ -10,8 +10,8 @@ from numba import cuda
 
 from nbkern.dtypes import FLOAT32, UINT64
 from nbkern.elementwise.factor import factor_reader
+from nbkern.intrinsics.approximate import reciprocal, root
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.division import reciprocal, root
 from nbkern.intrinsics.numbers import library
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.scalar import as_plain

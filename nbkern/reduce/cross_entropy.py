@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import held_as
 from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import INT64
 from nbkern.elementwise.factor import Factor, factor_reader
@@ -18,7 +19,7 @@ from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, Shape, dense_layout, dense_like
-from nbkern.reduce.arguments import check_reduction, held_as, loss_results, loss_returned
+from nbkern.reduce.arguments import check_reduction, loss_results, loss_returned
 from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.engine.plan import run
 from nbkern.reduce.softmax import below, exponentials, weigher

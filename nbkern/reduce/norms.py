@@ -7,15 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.dispatch.checks import held_as, refuse_fp8
 from nbkern.dispatch.scalars import float_word, non_negative
-from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import from_bits
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.numbers import binade, finite, maximum, quick_inverse, quick_sqrt
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.layout import Layout, dense_like
-from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.moments import deviations, pivoter, shifted, squares
 from nbkern.reduce.single import Reduction, Task

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import held_as, refuse_fp8
 from nbkern.dispatch.scalars import float_word
 from nbkern.dtypes import FLOAT64
 from nbkern.elementwise.factor import Factor, factor_reader
-from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import from_bits
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import added
@@ -18,7 +18,7 @@ from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.unroll import repeat
 from nbkern.memory.array import Array, packed
 from nbkern.memory.layout import broadcasts_to, dense_layout, dense_like
-from nbkern.reduce.arguments import held_as, loss_results, loss_returned
+from nbkern.reduce.arguments import loss_results, loss_returned
 from nbkern.reduce.engine.fold import Fold, termwise
 from nbkern.reduce.engine.plan import run
 

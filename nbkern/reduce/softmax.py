@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.dispatch.checks import held_as
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import added, fmin, maximum, quick_exp, quick_inverse, total
 from nbkern.intrinsics.unroll import pairwise, repeat
 from nbkern.memory.layout import Layout, dense_like
 from nbkern.memory.views import as_one_axis
-from nbkern.reduce.arguments import held_as
 from nbkern.reduce.engine.fold import Basis, Fold
 from nbkern.reduce.single import Reduction, Task
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dtypes import FLOAT64, INT32, INT64, UINT64, computed_as, is_float
-from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.bits import u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.numbers import added, last_marked, maximum

@@ -25,14 +25,6 @@ stepped = device(lambda address, count, stride: address + i32(count) * i32(strid
 far = device(lambda count, stride: u32(count) * stride)
 """A count that is not negative, times a 64-bit stride. A signed one takes twice the instructions."""
 
-only_if = ptx(
-    "{.reg .pred go; setp.ne.b32 go, $2, 0; selp.b32 $0, $1, 0, go;}",
-    types.int32,
-    (types.int32, types.uint32),
-    lambda value, condition: value if condition else 0,
-)
-"""A number, or else 0. Of a plain conditional, NVVM makes branches around the loads that depend on it."""
-
 _ahead = ptx("add.s64 $0, $1, $2;", types.int64, (types.int64,) * 2, lambda address, stride: address + stride)
 
 

@@ -7,13 +7,13 @@ from numbers import Integral
 from typing import Any
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import held_as
 from nbkern.dispatch.scalars import float_word
 from nbkern.dispatch.shortcut import Operation
 from nbkern.dtypes import FLOAT32, computed_as, promote
 from nbkern.elementwise.activations import check_activation, scalar_function
 from nbkern.linalg.recipe import check_precision, check_term
 from nbkern.memory.layout import Layout, Shape, broadcast_strides, dense_layout, is_channels_last, layout
-from nbkern.reduce.arguments import held_as
 from nbkern.runtime.devices import Device
 from nbkern.runtime.kernel import Launch, in_sequence
 from nbkern.vision.conv.choice import plan

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dtypes import HALVES, computed_as
 from nbkern.elementwise.activations import activated
 from nbkern.elementwise.cast import converted
-from nbkern.elementwise.formulas import refuse_fp8
-from nbkern.intrinsics.division import reciprocal
+from nbkern.intrinsics.approximate import reciprocal
 from nbkern.memory.array import Array, packed
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, layout

@@ -35,12 +35,8 @@ def word_count(source: np.dtype, target: np.dtype) -> int:
 
 
 def held_for(target: np.dtype) -> np.dtype:
+    """Unlike `computed_as`, a float even for bytes."""
     return FLOAT64 if target == FLOAT64 else FLOAT32
-
-
-def power_within(most: float) -> int:
-    """The greatest power of two, or else 1."""
-    return 1 << max(int(most), 1).bit_length() - 1
 
 
 def widest(most: int, itemsize: int, *multiples: int) -> int:

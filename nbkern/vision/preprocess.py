@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 from nbkern.dispatch.call import AnyArray, Call
+from nbkern.dispatch.checks import held_as
 from nbkern.dispatch.overlap import share_memory
 from nbkern.dtypes import UINT8, as_dtype
-from nbkern.elementwise.streaming import STREAMED_BYTES
-from nbkern.memory.array import Array, allocate, packed
+from nbkern.elementwise.streaming import STREAMED_BYTES, run_rest
+from nbkern.memory.array import Array, packed
 from nbkern.memory.interchange import layout_of
 from nbkern.memory.layout import Layout, dense_layout, layout
 from nbkern.memory.pipeline import fits_a_lane, run_on_lanes
-from nbkern.memory.transfer import download_into, host_result, upload, upload_all
-from nbkern.reduce.arguments import held_as
+from nbkern.memory.transfer import host_result, upload_all
 from nbkern.vision.images import batched, flag, new_images, pair, sides
 from nbkern.vision.normalize import statistics
 from nbkern.vision.resampling import MODES, Resampling, check_mode
 from nbkern.vision.windows.axis import Windows
 from nbkern.vision.windows.listed import run_listed
-from nbkern.vision.windows.plan import plan_windows
+from nbkern.vision.windows.plan import remembered_plan
 from nbkern.vision.windows.tiling import has_rows
 
 _CHANNELS = 1, 3, 4
@@ -104,7 +104,7 @@ def _in_rows(image: Array) -> Array:
 def _run(recipe: _Recipe, processors: int, words: Sequence[int], images: Array, result: Array) -> None:
     images = _in_rows(images)
     source = _as_planes(images.layout)
-    launch = plan_windows(_windows(recipe, source), source, batched(result.layout), processors)
+    launch = remembered_plan(_windows(recipe, source), source, batched(result.layout), processors)
     launch(images.address, result.address, *words)
 
 
@@ -115,11 +115,11 @@ def _streamed(call: Call, run: Any, images: np.ndarray, out: Any, target: Any, n
     rows, back = result.transpose(order), tuple(np.argsort(order))
     if order[0] or not fits_a_lane([images], [rows]) or share_memory(images, result):
         return False
-    done = run_on_lanes(lambda pieces, results: run(pieces[0], results[0].transpose(back)), [images], [rows], fresh)
-    if done < len(images):
-        rest = allocate(dense_layout(result[done:].shape, new.dtype, order))
-        run(upload(images[done:]), rest)
-        download_into(result[done:], rest, fresh)
+
+    def on_rows(pieces: Sequence[Any], results: Sequence[Array]) -> None:
+        run(pieces[0], results[0].transpose(back))
+
+    run_rest(on_rows, [images], [rows], run_on_lanes(on_rows, [images], [rows], fresh), fresh)
     call.deliver(result, result, result if out is None else out)
     return True
 

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import refuse_fp8
 from nbkern.dispatch.scalars import non_negative
 from nbkern.dtypes import computed_as
 from nbkern.elementwise.cast import converted
-from nbkern.elementwise.formulas import refuse_fp8
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.division import divisor
 from nbkern.intrinsics.packs import LINE_BYTES
+from nbkern.intrinsics.powers import power_within
 from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout, is_channels_last
 from nbkern.memory.transfer import upload
@@ -22,7 +23,7 @@ from nbkern.runtime.kernel import Launch
 from nbkern.vision import roi_kernel
 from nbkern.vision.addresses import Strides
 from nbkern.vision.images import batched, check_images, flag, new_images, pair, sides
-from nbkern.vision.pixels import pack_across_channels, power_within
+from nbkern.vision.pixels import pack_across_channels
 from nbkern.vision.roi_kernel import Regions, Variant, kernel
 
 MOST_CHANNELS = 16

@@ -9,27 +9,29 @@ from rich.progress import Progress
 import nbkern as nk
 from nbkern.cli import UsageError, require_writable
 from nbkern.cli.bench import report
+from nbkern.cli.bench.case import with_words
 from nbkern.cli.bench.chart import plot
 from nbkern.cli.bench.measure import measure
 from nbkern.cli.bench.rows import ROWS
 from nbkern.reference.accuracy import AccuracyError
 
 
-def run(options: argparse.Namespace) -> int:
-    """Exits with 1 if a result is wrong. A missed target is only reported."""
-    words = [word.lower() for word in options.words]
-    unknown = [word for word in words if not any(word in row.title.lower() for row in ROWS)]
-    if unknown:
-        raise UsageError(f"no row has the word {unknown[0]!r}; --list names them")
-    chosen = [row for row in ROWS if not words or any(word in row.title.lower() for word in words)]
-    if options.list:
-        print(*(row.title for row in chosen), sep="\n")
-        return 0
+def require_gpu(options: argparse.Namespace) -> None:
     require_writable(options.json)
     require_writable(options.plot)
     if not nk.is_available() or nk.device_info().simulated:
         raise UsageError("timing takes a real GPU; nbkern info says what is here")
 
+
+def run(options: argparse.Namespace) -> int:
+    """Exits with 1 if a result is wrong. A missed target is only reported."""
+    if options.seed is not None or options.draws is not None or options.compile:
+        raise UsageError("--seed, --draws and --compile go with --sweep")
+    chosen = with_words(ROWS, options.words)
+    if options.list:
+        print(*(row.title for row in chosen), sep="\n")
+        return 0
+    require_gpu(options)
     results, wrong = report.resume(options.json), 0
     with Progress(console=Console(stderr=True), transient=True) as progress:
         task = progress.add_task("", total=len(chosen))

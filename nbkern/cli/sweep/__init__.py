@@ -17,8 +17,10 @@ from rich.table import Table
 
 import nbkern as nk
 from nbkern.cli import UsageError
+from nbkern.cli.bench import require_gpu
 from nbkern.cli.bench.case import installed, library
 from nbkern.cli.bench.conv_rows import use_cudnn_at_its_best
+from nbkern.cli.sweep.dice import SIZES
 from nbkern.cli.sweep.draws import DRAWS, Draw
 from nbkern.cli.sweep.measure import PeerError, compile_for, measure
 from nbkern.reference.accuracy import AccuracyError
@@ -30,15 +32,15 @@ _BYTES_PER_COMPILER = 4 << 30
 def chosen_draws(options: argparse.Namespace) -> list[Draw]:
     if unknown := [word for word in options.words if word not in DRAWS]:
         raise UsageError(f"the sweep has no operation {unknown[0]!r}; --sweep --list names them")
-    if options.draws < 1:
-        raise UsageError(f"--draws is {options.draws}; it takes 1 or more")
+    if (count := len(SIZES) if options.draws is None else options.draws) < 1:
+        raise UsageError(f"--draws is {count}; it takes 1 or more")
     seed = random.randrange(10**6) if options.seed is None else options.seed
-    return [Draw(seed, name, number) for name in options.words or DRAWS for number in range(options.draws)]
+    return [Draw(seed, name, number) for name in options.words or DRAWS for number in range(count)]
 
 
 def compile_all(draws: Sequence[Draw]) -> None:
     """On every core. A draw that fails here fails again when it is measured, or else is compiled then."""
-    workers = min(len(os.sched_getaffinity(0)), max(1, nk.device_info().free_memory // _BYTES_PER_COMPILER))
+    workers = min(len(draws), len(os.sched_getaffinity(0)), max(1, nk.device_info().free_memory // _BYTES_PER_COMPILER))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         wait([pool.submit(compile_for, draw) for draw in reversed(draws)])
 
@@ -67,8 +69,17 @@ def show(report: dict[str, Any]) -> None:
             )
 
 
-def run(draws: Sequence[Draw], options: argparse.Namespace) -> int:
+def run(options: argparse.Namespace) -> int:
     """Exits with 1 if a result is wrong."""
+    draws = chosen_draws(options)
+    if options.list:
+        print(*dict.fromkeys(draw.operation for draw in draws), sep="\n")
+        return 0
+    if options.plot:
+        raise UsageError("--plot charts the benchmark's rows; it does not go with --sweep")
+    require_gpu(options)
+    if options.json and options.json.exists():
+        raise UsageError(f"{options.json} exists; delete it or give --json another name")
     if not (installed("torch") and installed("torchvision")):
         raise UsageError("the sweep's peer and oracle are PyTorch and torchvision; install both")
     compile_all(draws)

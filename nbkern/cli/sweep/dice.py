@@ -14,7 +14,7 @@ OPERATIONS_PER_ELEMENT = 2048
 """Makes a bfloat16 product of 4096 x 4096 x 4096 the usual size."""
 
 _TINY, _MIDDLE, _LARGE, _TENFOLD = (64, TINY), (TINY, USUAL // 8), (USUAL // 4, 2 * USUAL), (10 * USUAL, 10 * USUAL)
-_SIZES = (_TINY, _LARGE, _MIDDLE, _LARGE) * 3 + (_TINY, _LARGE, _LARGE, _LARGE) + (_TINY, _LARGE, _LARGE, _TENFOLD)
+SIZES = (_TINY, _LARGE, _MIDDLE, _LARGE) * 3 + (_TINY, _LARGE, _LARGE, _LARGE) + (_TINY, _LARGE, _LARGE, _TENFOLD)
 
 
 class Dice(random.Random):
@@ -22,7 +22,7 @@ class Dice(random.Random):
 
     def __init__(self, seed: int, operation: str, draw: int) -> None:
         super().__init__(f"{seed} {operation} {draw}")
-        self.work = self.between(*_SIZES[draw % len(_SIZES)])
+        self.work = self.between(*SIZES[draw % len(SIZES)])
         self.tiny = self.work <= TINY
         self.round = self.chance(0.5)
         """Whether its lengths are multiples of 8 or more."""

@@ -6,6 +6,7 @@ from nbkern.intrinsics.define import SIMULATED
 from nbkern.intrinsics.division import divisor
 from nbkern.intrinsics.mma import OLDEST_MMA
 from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.powers import power_covering
 from nbkern.linalg.epilogue import Epilogue, frame_of
 from nbkern.linalg.few_rows.kernel import MOST_WARPS, kernel
 from nbkern.linalg.few_rows.share import Operand, Share, runs_along_k
@@ -49,7 +50,7 @@ def plan(problem: Problem, gpu: Device) -> Gemm:
         return turned(problem, lambda other: plan(other, gpu))
     x, weights = problem.a, weights_of(problem)
     on_mma = m > _FEWEST // (4 // weights.dtype.itemsize) and (SIMULATED or gpu.assumed >= OLDEST_MMA)
-    rows = max(1 << (m - 1).bit_length(), 8 * on_mma)
+    rows = max(power_covering(m), 8 * on_mma)
     share = _share(weights, rows, gpu.multiprocessors)
     operands = (
         Operand(x.dtype, in_packs(x, min(share.run, PACK_BYTES // x.dtype.itemsize))),

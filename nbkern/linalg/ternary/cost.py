@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nbkern.dtypes import FLOAT32
+from nbkern.intrinsics.powers import power_covering
 from nbkern.linalg.epilogue import Epilogue
 from nbkern.linalg.hopper import cost as dense
 from nbkern.linalg.hopper.config import MOST_STAGES
@@ -69,7 +70,7 @@ def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, in
     starts early then puts one block on each too.
     """
     (batch, m, n, k), processors = problem.sides, gpu.multiprocessors
-    rows = min(1 << (m - 1).bit_length(), _most_rows(problem) if method.products else 4)
+    rows = min(power_covering(m), _most_rows(problem) if method.products else 4)
     bands, total, blocks = batch * -(-m // rows), units_down(n), k // BLOCK
     products = method.products * -(-rows // method.group)
     (widest, width, warps), across = _TILES[products], min(processors // bands, total)
@@ -81,7 +82,7 @@ def shape(problem: Problem, method: Method, gpu: Device) -> tuple[Shape, int, in
         waves = -(-bands * -(-total // width) // processors)
         units = -(-total // (waves * processors // bands))  # as narrow as these waves allow
         across = -(-total // units)
-    warps = min(warps, 1 << (max(blocks, -(-units // 2)) - 1).bit_length())
+    warps = min(warps, power_covering(max(blocks, -(-units // 2))))
     paired, step = one_wave and gpu.has_wgmma, Step(units, rows, method.group, problem.a.dtype.itemsize)
     stages = _stages(step, warps) if paired and products == 1 else 0
     splits = max(min(processors // (bands * across), blocks // (_SHORTEST_WALK * warps)), 1)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from nbkern.dtypes import FLOAT16, FLOAT32, FLOAT64
+from nbkern.dtypes import FLOAT16, FLOAT32, FLOAT64, UINT8
 from nbkern.intrinsics.convert import encoder
 from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
@@ -20,7 +20,6 @@ from nbkern.intrinsics.packs import store
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.linalg.strips import strips
 from nbkern.linalg.ternary.formats import CODE_BYTES, FORMATS, PLAIN
-from nbkern.linalg.ternary.packing import BYTE
 from nbkern.linalg.ternary.units import BLOCK
 from nbkern.memory.array import Array, allocate
 from nbkern.memory.layout import dense_layout
@@ -34,7 +33,7 @@ _put_byte, _put_half = store(1, 1), store(2, 1)
 def fitted(w: Array) -> Array:
     """Blocks in the plain format. A block that is not finite gets NaN for its scale."""
     count = w.size // BLOCK
-    blocks = allocate(dense_layout((count * _BLOCK_BYTES,), BYTE))
+    blocks = allocate(dense_layout((count * _BLOCK_BYTES,), UINT8))
     if count:
         launch = _kernel(w.dtype).configure(
             -(-count // _THREADS), _THREADS, w.strides, divisor(w.shape[1] // BLOCK), count

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numba import cuda, types
 
-from nbkern.dtypes import INT64, unsigned
+from nbkern.dtypes import INT64, UINT8
 from nbkern.intrinsics.bits import i32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
@@ -35,7 +35,6 @@ FAULTS = PLUS_TWO, INFINITE_SCALE, NAN_SCALE, TWO_SCALES = range(4)
 Faults = dict[int, str]
 """Each that was found, and one of its places."""
 
-BYTE = unsigned(1)
 _THREADS = 64
 _BITS_OF_CODES, _CODES_OF_BITS = MINUS | ZERO << 2 | PLUS << 4 | ZERO << 6, 1 << 2 * ZERO | 2 << 2 * PLUS
 _INFINITY, _MAGNITUDE = 0x7C00, 0x7FFF
@@ -45,12 +44,12 @@ _report = store(8, 1, True)
 
 
 def to_units(blocks: Array, shape: Shape, format: Format) -> tuple[Array, Faults]:
-    units = zeroed(dense_layout((units_down(shape[0]) * shape[1] // BLOCK + MOST_UNITS, UNIT_BYTES), BYTE))
+    units = zeroed(dense_layout((units_down(shape[0]) * shape[1] // BLOCK + MOST_UNITS, UNIT_BYTES), UINT8))
     return units, _run(_kernel(_row_to_units, format), units, blocks, shape, format)
 
 
 def from_units(units: Array, shape: Shape, format: Format) -> tuple[Array, Faults]:
-    blocks = allocate(dense_layout((format.size(shape[0] * shape[1]),), BYTE))
+    blocks = allocate(dense_layout((format.size(shape[0] * shape[1]),), UINT8))
     return blocks, _run(_kernel(_row_from_units, format), units, blocks, shape, format)
 
 

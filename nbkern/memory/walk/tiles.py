@@ -73,7 +73,7 @@ def _choose_tile(nest: Nest, operands: Sequence[Operand], inputs: int, axis: int
             rows <= tile.height <= _BROAD.breadth and not (ragged and narrow)
         )
 
-    tile = min(_SQUARE, *filter(spans, _SPANNING), key=lambda each: count(each) * (1.05 if each is _SQUARE else 1))
+    tile = min((_SQUARE, *filter(spans, _SPANNING)), key=lambda each: count(each) * (1.05 if each is _SQUARE else 1))
     if tile not in (_SQUARE, _BROAD) or not ragged or columns <= 2 * _BROAD.breadth:
         return tile, 0
     return tile if 8 * sector <= _SQUARE.breadth else _BROAD, sector  # a broad tile wastes less on a long halo

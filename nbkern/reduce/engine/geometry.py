@@ -7,6 +7,7 @@ import numpy as np
 
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.packs import PACK_BYTES, SECTOR_BYTES
+from nbkern.intrinsics.powers import power_covering
 from nbkern.memory.layout import Shape
 from nbkern.memory.walk.nest import Nest, simplest_nest
 from nbkern.reduce.engine.fold import Fold
@@ -26,7 +27,6 @@ MOST_ELEMENTS = 32
 TURNS = 1, 2, 3, 4, 5, 6, 8, 12, 16
 MOST_LINES = 8
 """For each thread, across lines."""
-"""The bytes in which the cache reads and writes. A team's accesses should cover one."""
 RAGGED_PACKS = 4
 """Times the width: with fewer packs, a team has too few threads for the elements outside them."""
 
@@ -73,10 +73,6 @@ class Geometry(NamedTuple):
         return self.nest.size // (1 if self.variant.along else self.variant.width)
 
 
-def _power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
-
-
 def _turns_within(room: float) -> int:
     return max((each for each in TURNS if each <= room), default=1)
 
@@ -114,18 +110,18 @@ def arrange(fold: Fold, shape: Shape, length: int, part: int, operands: Sequence
     packs, size = max(1, part // width if along else part), part * sizes[0]
     beside, fewest, threads = 1, 1, THREADS
     if not along:
-        beside = min(WARP, _power_of_two(nest.lengths[0] // width))
+        beside = min(WARP, power_covering(nest.lengths[0] // width))
     elif ragged:
         fewest = 2 * width
     elif fold.emit or size > SECTOR_BYTES:
         # About two packs or more for each.
-        fewest = min(_power_of_two(packs + 2) // 4, SECTOR_BYTES // (width * sizes[0]))
+        fewest = min(power_covering(packs + 2) // 4, SECTOR_BYTES // (width * sizes[0]))
     if along and (fold.summary or fold.of_states):
         threads = MOST_THREADS if size >= LONG_LINE and not ragged and not fold.of_states else RESIDENT_THREADS
 
     def span_for(turns: float) -> int:
         span = beside * max(fewest, -(-packs // _turns_within(turns)))
-        return _power_of_two(span) if span <= WARP else -(-span // WARP) * WARP
+        return power_covering(span) if span <= WARP else -(-span // WARP) * WARP
 
     # Where a thread has much to do besides its elements, a few more for each are worth a much smaller team.
     span, smaller = span_for(room), span_for(room * (1.25 if along else 1.5))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.dispatch.checks import held_as
 from nbkern.dtypes import FLOATS, Kind, as_dtype, promote
 from nbkern.elementwise.cast import caster, converted
 from nbkern.elementwise.engine import Map
@@ -16,7 +17,7 @@ from nbkern.intrinsics.define import device
 from nbkern.intrinsics.numbers import library
 from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout, dense_layout, dense_like
-from nbkern.reduce.arguments import held_as, loss_returned, tuple_targets
+from nbkern.reduce.arguments import loss_returned
 from nbkern.reduce.engine.fold import Fold
 from nbkern.reduce.engine.plan import run
 from nbkern.reduce.softmax import exponentials
@@ -154,7 +155,7 @@ def clip_loss(
     reads, number = [a, b, *(each for each in factors if isinstance(each, Array))], dense_layout((), held)
     if return_grad:
         of_scale = _like_scale(logit_scale, held)
-        wanted = tuple_targets(call, out, (number, dense_like(a.layout), dense_like(b.layout), of_scale))
+        wanted = call.checked_targets(out, (number, dense_like(a.layout), dense_like(b.layout), of_scale))
         loss, *gradients = (call.result(*each, reads) for each in wanted)
     else:
         loss, gradients = call.checked_result(out, number, reads), []

@@ -16,6 +16,7 @@ from nbkern.intrinsics.barriers import take_turn
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.mma import g_and_t
+from nbkern.intrinsics.numbers import only_if
 from nbkern.intrinsics.records import Divisor, Int32, record_type
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.tensor_copy import show_to_engine, swizzle
@@ -24,7 +25,7 @@ from nbkern.intrinsics.wgmma import DEPTH_BYTES, ROWS, WARPGROUP, Tile, commit
 from nbkern.linalg.problem import WORDS, A, B
 from nbkern.linalg.strips import strips
 from nbkern.runtime.kernel import Kernel
-from nbkern.vision.addresses import Strides, far, only_if, split
+from nbkern.vision.addresses import Strides, far, split
 from nbkern.vision.conv.convolution import AXIS
 from nbkern.vision.conv.sheets import SHEETS, Ending, finisher
 

@@ -11,8 +11,9 @@ from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.block import WARP
 from nbkern.intrinsics.define import Function, device
 from nbkern.intrinsics.division import divisor
-from nbkern.intrinsics.numbers import quick_inverse, times, total
+from nbkern.intrinsics.numbers import only_if, quick_inverse, times, total
 from nbkern.intrinsics.packs import PACK_BYTES
+from nbkern.intrinsics.powers import power_covering, power_within
 from nbkern.intrinsics.records import Divisor, Int32, Int64, record_type
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
 from nbkern.intrinsics.unroll import flatten, repeat
@@ -20,7 +21,7 @@ from nbkern.memory.layout import Layout, Shape, is_channels_last
 from nbkern.memory.walk.nest import Nest
 from nbkern.runtime.kernel import Kernel, Launch
 from nbkern.vision import pixels
-from nbkern.vision.addresses import Strides, far, only_if, split
+from nbkern.vision.addresses import Strides, far, split
 from nbkern.vision.pixels import SOURCE, TARGET
 from nbkern.vision.windows.axis import Axis, Filter, Windows
 from nbkern.vision.windows.rules import rule
@@ -87,11 +88,11 @@ def plan_direct(windows: Windows, source: Layout, target: Layout, processors: in
     packs = -(-channels // (len(starts) * together))
     lengths = (packs, across.outputs, down.outputs) if inner else (across.outputs, down.outputs, packs)
 
-    team, most = 1, THREADS // (min(LANES, pixels.power_within(packs)) if inner else 1)
+    team, most = 1, THREADS // (min(LANES, power_within(packs)) if inner else 1)
     idle = processors * BUSY_THREADS / (images * packs * across.outputs * down.outputs)
     while team < most and taps > team * (2 * LEAST_SHARE if team < idle or not inner else MOST_SHARE):
         team *= 2
-    members_across = min(team, 1 << (min(across.taps, max(WARP, team // down.taps)) - 1).bit_length())
+    members_across = min(team, power_covering(min(across.taps, max(WARP, team // down.taps))))
     side = max(down.taps, across.taps)
     rows, columns = (side, side) if side <= MOST_SIDE and team == 1 and (together > 1 or side < 3) else CHUNK
     variant = Variant(

@@ -6,13 +6,14 @@ from functools import cache, lru_cache
 import numpy as np
 
 from nbkern.dispatch.call import Call
+from nbkern.intrinsics.powers import power_within
 from nbkern.intrinsics.records import leaves, packer, record_type
 from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout
 from nbkern.memory.transfer import upload_constant
 from nbkern.vision.pixels import held_for
 from nbkern.vision.windows.axis import Windows
-from nbkern.vision.windows.plan import plan_windows
+from nbkern.vision.windows.plan import remembered_plan
 from nbkern.vision.windows.tile import Tiling, Variant
 from nbkern.vision.windows.tile_kernel import kernel
 from nbkern.vision.windows.tiling import general_variant, tiles
@@ -42,14 +43,14 @@ def run_listed(
     """Each source is the address and the layout of a batch of one, and makes one image of `result`."""
     target, processors, first = result[:1].layout, call.stream.device.multiprocessors, sources[0][1]
     variant = general_variant(windows_of(first), first, target, _SHEETS)
-    share, rows, places = processors / (1 << len(sources).bit_length() - 1), [], []
+    share, rows, places = processors / power_within(len(sources)), [], []
     for i, (address, source) in enumerate(sources):
         windows, to = windows_of(source), result.address + i * result.strides[0]
         if row := _row(windows, source, target, share, variant):
             rows.append(row[0])
             places.append((address, to, row[1]))
         else:
-            plan_windows(windows, source, result[i : i + 1].layout, processors)(address, to, *words)
+            remembered_plan(windows, source, result[i : i + 1].layout, processors)(address, to, *words)
     if not rows:
         return
     table = np.frombuffer(bytearray().join(rows), np.int64).reshape(len(rows), -1)

@@ -10,12 +10,13 @@ from numba import cuda
 from nbkern.dtypes import unsigned
 from nbkern.intrinsics.bits import i32, u32
 from nbkern.intrinsics.define import Function, device
+from nbkern.intrinsics.numbers import only_if
 from nbkern.intrinsics.packs import PACK_BYTES, store
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.intrinsics.shared import shared_load, shared_store
 from nbkern.intrinsics.unroll import recut, repeat, stay_rolled
 from nbkern.vision import pixels
-from nbkern.vision.addresses import far, only_if, progression, split, stepped
+from nbkern.vision.addresses import far, progression, split, stepped
 from nbkern.vision.windows.axis import Filter
 from nbkern.vision.windows.rules import rule
 from nbkern.vision.windows.tile import ENTRY_BYTES, SPARE_BYTES, Variant, load_entry
