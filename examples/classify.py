@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,18 +26,26 @@ LABELS = "microsoft/resnet-50"
 BATCH_NORM_EPS, LAYER_NORM_EPS, HEAD_SIZE = 1e-5, 1e-6, 64
 
 
+def fold(weights: Weights, dtype: str, conv: str, norm: str) -> Layer:
+    """A convolution and the BatchNorm after it, as one."""
+    factor = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"].astype(float) + BATCH_NORM_EPS)
+    weight = nk.to_device(weights[f"{conv}.weight"] * factor[:, None, None, None], dtype)
+    bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * factor
+    return nk.copy(weight, channels_last=True), nk.to_device(bias, dtype)
+
+
+def stem(images: nk.Array, layer: Layer) -> nk.Array:
+    """A ResNet's first layers."""
+    return nk.max_pool2d(nk.conv2d(images, *layer, stride=2, padding=3, activation="relu"), 3, 2, 1)
+
+
 class ResNet:
-    """timm's, with basic blocks. Each BatchNorm is folded into the convolution before it."""
+    """timm's, with basic blocks."""
 
     repository, channels_last = "timm/resnet18.a1_in1k", True
 
     def __init__(self, weights: Weights, dtype: str) -> None:
-        def folded(conv: str, norm: str) -> Layer:
-            factor = weights[f"{norm}.weight"] / np.sqrt(weights[f"{norm}.running_var"].astype(float) + BATCH_NORM_EPS)
-            weight = nk.to_device(weights[f"{conv}.weight"] * factor[:, None, None, None], dtype)
-            bias = weights[f"{norm}.bias"] - weights[f"{norm}.running_mean"] * factor
-            return nk.copy(weight, channels_last=True), nk.to_device(bias, dtype)
-
+        folded = partial(fold, weights, dtype)
         self.stem = folded("conv1", "bn1")
         self.blocks: list[tuple[Layer, Layer, Layer | None]] = []
         for block in sorted(name.removesuffix(".conv1.weight") for name in weights if name.endswith(".conv1.weight")):
@@ -47,7 +56,7 @@ class ResNet:
         self.head = [nk.to_device(weights[f"fc.{name}"], dtype) for name in ("weight", "bias")]
 
     def __call__(self, images: nk.Array) -> nk.Array:
-        x = nk.max_pool2d(nk.conv2d(images, *self.stem, stride=2, padding=3, activation="relu"), 3, 2, 1)
+        x = stem(images, self.stem)
         for first, second, shortcut in self.blocks:
             inner = nk.conv2d(x, *first, stride=2 if shortcut else 1, padding=1, activation="relu")
             skipped = nk.conv2d(x, *shortcut, stride=2) if shortcut else x
