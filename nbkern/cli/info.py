@@ -14,11 +14,12 @@ from nbkern.runtime.driver import check, cu
 
 _PACKAGES = ("numpy", "numba", "numba-cuda", "cuda-bindings", "ml_dtypes")
 _LIBRARIES = {"nvvm": "NVVM", "nvJitLink": "nvJitLink", "cublasLt": "cuBLASLt"}
-_OPTIONAL = {
-    "demo": (("PIL", "skimage"), "in nbkern's folder run: pip install '.[demo]'"),
-    "bench": (("rich", "matplotlib"), "in nbkern's folder run: pip install '.[bench]'"),
+OPTIONAL = {
+    "demo": (("PIL", "skimage"), "run: pip install pillow scikit-image"),
+    "bench": (("rich", "matplotlib"), "run: pip install matplotlib rich"),
     "peers": (("torch", "cupy"), "nbkern bench compares with them if they are installed"),
 }
+"""Modules, and what to do without them. Naming the packages is right wherever nbkern itself came from."""
 
 
 def _required() -> Iterator[tuple[str, str, bool]]:
@@ -62,7 +63,7 @@ def run(options: argparse.Namespace) -> int:
     required = list(_required())
     lines = [("nbkern", nk.__version__), *((label, state) for label, state, _ in required)]
     lines += [("Python", platform.python_version()), *((name, metadata.version(name)) for name in _PACKAGES)]
-    for label, (modules, advice) in _OPTIONAL.items():
+    for label, (modules, advice) in OPTIONAL.items():
         missing = [name for name in modules if not importlib.util.find_spec(name)]
         lines.append((label, f"missing {' and '.join(missing)}; {advice}" if missing else "installed"))
     for label, state in (*lines, ("cache", _cache())):
