@@ -12,6 +12,7 @@ from typing import Any
 import classify
 import cloudpickle
 import numpy as np
+from classify import Layer, Weights, fold, stem
 from distributed import Client, LocalCluster, Nanny
 from numba import cuda
 from safetensors import SafetensorError
@@ -29,7 +30,7 @@ MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 cloudpickle.register_pickle_by_value(classify)
 
 
-def features(paths: Sequence[Path], layer: classify.Layer, side: int) -> Features:
+def features(paths: Sequence[Path], layer: Layer, side: int) -> Features:
     """One task. Only the files' names travel to the worker."""
     found: Features = {}
     photographs = {}
@@ -43,11 +44,11 @@ def features(paths: Sequence[Path], layer: classify.Layer, side: int) -> Feature
         nk.preprocess(
             list(photographs.values()), side * 8 // 7, crop=side, mean=MEAN, std=STD, dtype=images.dtype, out=images
         )
-        found.update(zip(photographs, nk.to_host(classify.stem(images, layer)), strict=True))
+        found.update(zip(photographs, nk.to_host(stem(images, layer)), strict=True))
     return found
 
 
-def random_weights() -> classify.Weights:
+def random_weights() -> Weights:
     random = np.random.default_rng(0)
     norm = {f"bn1.{name}": random.uniform(0.5, 1.5, 64) for name in ("weight", "bias", "running_mean", "running_var")}
     return {"conv1.weight": random.normal(0, 0.1, (64, 3, 7, 7)), **norm}
@@ -72,9 +73,7 @@ def local_cluster(workers: int | None) -> LocalCluster:
     )
 
 
-def on_cluster(
-    client: Client, batches: Sequence[Sequence[Path]], layer: classify.Layer, side: int
-) -> Iterator[Features]:
+def on_cluster(client: Client, batches: Sequence[Sequence[Path]], layer: Layer, side: int) -> Iterator[Features]:
     """Each batch's features, in order. Only a few are asked for ahead, so that results do not pile up."""
     # As arguments the arrays would travel with every task, and be unpickled on the scheduler, which may have no GPU.
     (shared,) = client.scatter([layer], broadcast=True, hash=False)
@@ -126,7 +125,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     batches = [paths[start : start + options.batch] for start in range(0, len(paths), options.batch)]
     try:
         weights = load_file(options.weights) if options.weights else random_weights()
-        layer = classify.fold(weights, options.dtype, "conv1", "bn1")
+        layer = fold(weights, options.dtype, "conv1", "bn1")
     except KeyError as error:
         sys.exit(f"cannot load {options.weights}: it lacks {error}")
     except (OSError, ValueError, SafetensorError) as error:
