@@ -1,5 +1,14 @@
 """Fast GPU kernels for Numba CUDA, as plain functions over NumPy and device arrays."""
 
+from cuda import pathfinder as _pathfinder
+
+from nbkern import errors as _errors
+
+try:
+    from numba import cuda as _cuda  # noqa: F401
+except _pathfinder.DynamicLibNotFoundError:  # even for the simulator
+    raise ImportError(f"NVIDIA's CUDA runtime library was not found; {_errors.INSTALL_HINT}") from None
+
 from nbkern import methods as _methods
 from nbkern._version import __version__
 from nbkern.elementwise.activations import bias_add, gelu, relu, relu_grad, sigmoid, silu

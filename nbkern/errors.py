@@ -1,5 +1,7 @@
 """The exceptions that are nbkern's own. Bad input raises plain ValueError or TypeError."""
 
+INSTALL_HINT = "run: pip install 'numba-cuda[cu13]' 'cuda-toolkit[cublas]', with cu12 for a CUDA 12 driver"
+
 
 class CudaError(RuntimeError):
     """A `RuntimeError`: the CUDA driver, the compiler or cuBLAS failed, or is missing."""

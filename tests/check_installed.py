@@ -13,16 +13,15 @@ assert nk.__version__ == metadata.version("nbkern")
 for path in nk.__file__, *map(load_library, ("nvvm", "nvJitLink", "cublasLt")):
     assert path.startswith(sys.prefix), path
 
-launched = collect_kernels()
+driver = collect_kernels()
 x = nk.empty((4096, 4096), "bfloat16")
-current().device.multiprocessors = 132
 
 
 def compiled(call, architecture):
     """The PTX of the call's last kernel."""
     current().device.assumed = architecture
-    launched.clear()
-    call()
+    with driver.watching() as launched:
+        call()
     ptx = launched[-1].ptx(architecture)
     cubin, report = launched[-1].cubin(ptx, architecture)
     assert cubin.startswith(b"\x7fELF") and not spills(report) and "Performance Loss" not in report, report

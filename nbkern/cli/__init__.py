@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbkern._version import __version__
+from nbkern.cli.info import OPTIONAL
 from nbkern.errors import CudaError, OutOfMemoryError
 
 
@@ -55,8 +56,9 @@ def reporting(command: str, work: Callable[[], int]) -> int:
     try:
         return work()
     except ModuleNotFoundError as error:
-        extra = "bench" if command == "ptx" else command
-        problem = f"{error.name} is missing; in nbkern's folder run: pip install '.[{extra}]'"
+        if (extra := "bench" if command == "ptx" else command) not in OPTIONAL:
+            raise
+        problem = f"{error.name} is missing; {OPTIONAL[extra][1]}"
     except (UsageError, CudaError, OutOfMemoryError, OSError) as error:
         problem = str(error)
     print(f"nbkern {command}: {problem}", file=sys.stderr)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -13,6 +14,8 @@ from nbkern.dtypes import BOOL, Kind, computed_as, is_float, promote
 from nbkern.elementwise.engine import Body, Map
 from nbkern.elementwise.formulas import formula_body
 from nbkern.runtime.formula import Formula
+
+_INSIDE = ".py_func"
 
 
 def _seen(kind: Kind, common: np.dtype) -> Kind:
@@ -78,6 +81,28 @@ class Fused:
 
     def __repr__(self) -> str:
         return f"<nbkern.fuse {self.name}{self._signature}>"
+
+    def __reduce_ex__(self, protocol: Any) -> str | tuple[Any, ...]:
+        """As its function: by name, or by value where cloudpickle chooses that."""
+        if named := _decorating(self.py_func):  # the function's own name leads to the decorator's result
+            name = named.__qualname__
+            if named is self and protocol < 4:  # these follow a dotted name by pickling each step, so would loop
+                return name
+            self.py_func.__qualname__ = name + _INSIDE
+        return load_fused, (self.py_func,)
+
+
+def _decorating(function: Callable[..., Any]) -> Any:
+    """The `Fused` that has taken this function's place in its module, or None."""
+    found: Any = sys.modules.get(function.__module__)
+    for name in function.__qualname__.removesuffix(_INSIDE).split("."):
+        found = getattr(found, name, None)
+    return found if isinstance(found, Fused) and found.py_func is function else None
+
+
+def load_fused(function: Callable[..., Any]) -> Fused:
+    """Pickles name this function, so it keeps its name and its module."""
+    return _decorating(function) or Fused(function)
 
 
 def fuse(function: Callable[..., Any]) -> Fused:

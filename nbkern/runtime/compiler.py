@@ -16,13 +16,12 @@ from numba.cuda import dispatcher
 from numba.cuda.core.compiler_lock import global_compiler_lock
 from numba.cuda.cudadrv import nvvm
 
-from nbkern.errors import CudaError
+from nbkern.errors import INSTALL_HINT, CudaError
 from nbkern.intrinsics.architecture import EARLY_START, HOPPER
 from nbkern.intrinsics.barriers import AWAIT_PREVIOUS
 from nbkern.intrinsics.tensor_copy import MAP_BYTES
 
 _HOPPER_ALONE = f".target sm_{HOPPER}a"
-INSTALL_HINT = "install nbkern's cu13 extra, or cu12 for a CUDA 12 driver: pip install '.[cu13]' in nbkern's folder"
 
 
 def load_library(name: str) -> str:
@@ -104,7 +103,7 @@ def _whole_program(ptx: str) -> bytes:
 
 def to_cubin(ptx: str, architecture: int) -> tuple[bytes, str]:
     """The machine code, and the assembler's report of registers and spills."""
-    options = [f"-arch=sm_{architecture}", "-Xptxas=-v", "-verbose", "-no-cache"]
+    options = [f"-arch=sm_{architecture}", "-Xptxas=-v", "-no-cache"]
     kind, code = nvjitlink.InputType.PTX, ptx.encode()
     if _HOPPER_ALONE in ptx:
         options = [options[0] + "a", *options[1:], "-lto"]

@@ -9,7 +9,7 @@ from typing import Any
 
 from numba import types
 
-from nbkern.errors import CudaError
+from nbkern.errors import INSTALL_HINT, CudaError
 from nbkern.intrinsics.define import SIMULATED
 from nbkern.intrinsics.records import leaves, packer
 from nbkern.intrinsics.tensor_copy import MAP_BYTES
@@ -46,7 +46,7 @@ def in_sequence(launches: Sequence[Launch]) -> Launch:
 def _module(cubin: bytes) -> Any:
     returned = cu.cuModuleLoadData(cubin)
     if returned[0] and (found := version() // 1000) < (needed := compiler.toolchain()[0][0]):
-        raise CudaError(f"a driver for CUDA {found} cannot load what CUDA {needed} compiles; {compiler.INSTALL_HINT}")
+        raise CudaError(f"a driver for CUDA {found} cannot load what CUDA {needed} compiles; {INSTALL_HINT}")
     return check(returned)
 
 
