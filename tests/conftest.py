@@ -1,6 +1,10 @@
 """The suite runs on the GPU if there is one, and otherwise on the simulator."""
 
+import contextlib
+import fcntl
+import itertools
 import os
+import time
 
 import pytest
 from cuda.bindings import driver
@@ -17,6 +21,8 @@ if not _has_gpu():
     os.environ["NUMBA_ENABLE_CUDASIM"] = "1"
 SIMULATED = os.environ.get("NUMBA_ENABLE_CUDASIM") == "1"
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+HUGE_AT_ONCE = 2
+"""Tests, in all the workers together. Each takes up to a third of an 80 GB GPU."""
 
 
 def pytest_configure(config):
@@ -32,6 +38,27 @@ def stall(monkeypatch):
     import stalling
 
     yield from stalling.on_simulator(monkeypatch) if SIMULATED else stalling.on_gpu()
+
+
+@pytest.fixture(autouse=True)
+def _huge_tests_take_turns(request):
+    if request.node.get_closest_marker("huge"):
+        request.getfixturevalue("turn_to_be_huge")
+
+
+@pytest.fixture
+def turn_to_be_huge(tmp_path_factory):
+    import nbkern as nk
+
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    for slot in itertools.cycle(range(HUGE_AT_ONCE)):
+        with open(shared / f"huge-{slot}", "w") as lock, contextlib.suppress(BlockingIOError):
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+            nk.empty_cache()
+            return
+        time.sleep(0.02)
 
 
 def pytest_collection_modifyitems(items):
