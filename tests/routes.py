@@ -14,10 +14,12 @@ from support import bits, forget_plans, ternary, ternary_blocks
 
 import nbkern as nk
 from nbkern.dtypes import BY_NAME
+from nbkern.elementwise import concatenate as joining
 from nbkern.elementwise import streaming
 from nbkern.linalg import recipe
 from nbkern.memory import lanes
 from nbkern.memory.layout import layout_at
+from nbkern.optim import lists
 from nbkern.optim.engine import plan as tables
 from nbkern.reduce.engine import geometry
 from nbkern.reduce.engine import plan as folds
@@ -166,10 +168,11 @@ def forget_all_plans():
     """And the tables and constants that they keep on the device."""
     forget_plans()
     for cached in (
-        recipe._remembered, folds.plan, tables._shapes, tables._tables, images.Windowed._plan, windows.plan_windows,
-        roi_align._plan, normalize._constant,
+        recipe._remembered, folds.plan, tables._shapes, tables._tables, images.Windowed._plan, windows.remembered_plan,
+        roi_align._plan, normalize._constant, joining._plan,
     ):  # fmt: skip
         cached.cache_clear()
+    lists._repeats.clear()
 
 
 def uploaded(arrays):
@@ -258,6 +261,10 @@ def _same(x, *rest):
     return x
 
 
+def _listing(function):
+    return lambda *arrays, **keywords: function(list(arrays), **keywords)
+
+
 def _prefetched(x):
     return nk.concatenate(list(nk.prefetch([x[:2], x[2:]])))
 
@@ -271,6 +278,10 @@ def _copies():
     whole = {"small": True, "plain": False, "batched": False, "dtype": "float32"}
     yield call("copy: in tiles", turned(3, 40, 33), reference=_same, small=True)
     yield call("add: in tiles", turned(3, 72, 64), (3, 72, 64))
+    yield call(
+        "concatenate: in packs", *[(3, 8 * n) for n in (1, 3, 2, 5, 2)], axis=1, launches="join_parts",
+        function=_listing(nk.concatenate), reference=_listing(np.concatenate),
+    )  # fmt: skip
     yield call("to_device", (5, 7), "float32", reference=_same, small=True)
     yield call("to_host", turned(5, 7), reference=_same, **whole)
     yield call("prefetch", (5, 7), function=_prefetched, reference=_same, **whole)
@@ -285,13 +296,13 @@ def _reductions():
     def labels(count, classes):
         return Operand((count,), "int64", values=below(classes))
 
-    streamed = ((geometry, "BUSY_THREADS", 1),)
+    streamed = ((geometry, "WAVES", 1000),)
     gradient, whole = {"return_grad": True}, {"batched": False, "small": True}
     yield call("argmax", (5, 13), axis=1, small=True)
     yield call("argmax: in parts", (3, 100_001), axis=1)
     yield call("sum: two axes", (3, 4, 5, 2), axis=[1, 3], values=positive, small=True)
     yield call("sum: across, in parts", (3, 3000, 24), axis=1, values=positive)
-    yield call("softmax: ragged", (5, 4099))
+    yield call("softmax: ragged", (5, 4099), launches="fold_lines")
     yield call("softmax: streamed", (3, 40_001), limits=streamed)
     yield call("softmax: in parts", (3, 100_001))
     yield call("softmax: across", (3, 3000, 24), axis=1)
@@ -308,10 +319,6 @@ def _reductions():
     yield call("sigmoid_focal_loss: summed", (6, 11), targets, reduction="sum", **gradient, batched=False)
 
 
-def _listing(function):
-    return lambda *arrays, **keywords: function(list(arrays), **keywords)
-
-
 def _lists():
     def stepping(name, exact, **options):
         def step(*arrays):
@@ -323,7 +330,8 @@ def _lists():
         def definition(*arrays):
             return [exact(arrays[i], [arrays[i + 2]], **options) for i in (0, 1)] * 2
 
-        return call(name, (5, 7), (9001,), turned(5, 7), (9001,), function=step, reference=definition, plain=False)
+        settings = {"plain": False, "launches": "begin_step sweep_rows"}
+        return call(name, (5, 7), (9001,), turned(5, 7), (9001,), function=step, reference=definition, **settings)
 
     def scaled(*arrays):
         return [operations.wide(each) / 2 for each in arrays]
@@ -405,6 +413,7 @@ def _ternary():
     yield product("portable", 3, 70, 384, backend="tiled", **few)
     yield product("many rows", 37, 200, 384, **many)
     yield product("float32", 37, 200, 384, dtype="float32", **many)
+    yield product("expanded", 1025, 19, 128, dtype="float32", launches="expand_ternary")
     yield call(
         "TernaryWeight", (19, 256), function=round_trip, reference=_same, values=lambda random, shape: ternary(*shape),
         dtype="float32", plain=False, batched=False, launches="fit_ternary ternary_blocks expand_ternary",
@@ -439,6 +448,7 @@ def _vision():
     yield call(
         "preprocess: a list", photographs(7, 9, 3), photographs(12, 5, 3), size=[4, 3], **scaling, batched=False,
         function=_listing(nk.preprocess), reference=_listing(vision.preprocess), small=True,
+        launches="listed_window_tiles",
     )  # fmt: skip
     yield call(
         "preprocess: on the lanes", photographs(7, 9, 8, 3), 4, function=_on_host(nk.preprocess), plain=False,
@@ -453,6 +463,7 @@ def _convolutions():
     x, weight, implicit = last(5, 32, 9, 11), last(40, 32, 3, 3), {"launches": "hopper_gemm"}
     fused = {"padding": 1, "activation": "relu", "residual": last(5, 40, 9, 11)}
     yield call("conv2d: depthwise", x, (32, 1, 3, 3), (32,), padding=1, groups=32, launches="direct_convolution")
+    yield call("conv2d: small groups", x, last(32, 8, 3, 3), (32,), padding=1, groups=4, launches="small_groups")
     yield call("conv2d: unfolded", (5, 6, 7, 9), (12, 6, 3, 3), (12,), padding=1, dtype="float32", launches="unfold")
     yield call(
         "conv2d: in parts", (2, 9, 3, 3), last(8, 9, 2, 2), dtype="float64", launches="unfold", small=True,

@@ -60,7 +60,7 @@ LEFT_OUT = {
     # These would compile for seconds, and index as another does.
     "softmax: across", "sum: across, in parts", "matmul: Hopper, stand-ins", "linear: Hopper, ping-pong",
     "linear: ternary, float32", "interpolate: unrolled", "conv2d: one by one", "conv2d: TF32",
-    "conv2d: implicit, stand-ins",
+    "conv2d: implicit, stand-ins", "linear: ternary, expanded",
     # test_matmul.py has batches and a huge tiled product. The last one's items are not outermost.
     "matmul: batches as stand-ins", "matmul: tiled, large", "matmul: Hopper, cluster",
 }  # fmt: skip

@@ -1,6 +1,7 @@
 """The inputs that broke other libraries, on every route. test_operations.py has some of them for the records' calls."""
 
 import inspect
+import re
 import warnings
 from dataclasses import replace
 
@@ -21,6 +22,7 @@ from routes import (
     uploaded,
     with_nan,
 )
+from support import ROOT
 
 import nbkern as nk
 from nbkern.runtime.context import current
@@ -58,6 +60,13 @@ def test_every_operation_has_a_route():
     functions = {name for name in (*nk.__all__, "sum", "max") if inspect.isfunction(getattr(nk, name))}
     assert functions - {route.operation for route in ROUTES} == computes_nothing
     assert len(NAMED) == len(ROUTES)
+
+
+def test_every_kernel_has_a_route():
+    sources = (path.read_text() for path in (ROOT / "nbkern").rglob("*.py") if "cli" not in path.parts[-3:])
+    kernels = {name for source in sources for name in re.findall(r"@cuda.jit\s+def (\w+)\(\s*words", source)}
+    planned_for_good = {"walk_rows", "walk_tiles"}  # so `launched` would miss them
+    assert kernels - planned_for_good == {name for route in ROUTES for name in route.launches.split()}
 
 
 @each_route(lambda route: not route.recorded)
