@@ -47,6 +47,11 @@ def _kept(call: Call, name: str, given: Any, dtypes: Sequence[np.dtype]) -> Colu
     return Column(arrays)
 
 
+def _arranged_as(values: np.ndarray, moment: Array) -> np.ndarray:
+    order = moment.layout.order
+    return np.asarray(values.transpose(order), FLOAT32, "C").transpose(np.argsort(order))
+
+
 class Optimizer:
     """What the optimizers share. All that a step depends on is on the device, so it can be recorded in a graph."""
 
@@ -170,10 +175,15 @@ class Optimizer:
         """
         self._require_no_recording("load_state_dict")
         steps, options, moments = state.read(state_dict, self._name, self._params.layouts, self._options, self._moments)
+        # Each is arranged first: the GPU would need memory for that, and might run out with half of them loaded.
+        arranged = [
+            (_arranged_as(values, moment), moment)
+            for name, column in self._moments.items()
+            for values, moment in zip(moments[name], column.arrays, strict=True)
+        ]
         with at_home(self._settings.owner):
-            for name, column in self._moments.items():
-                for values, moment in zip(moments[name], column.arrays, strict=True):
-                    to_device(values, out=moment)
+            for values, moment in arranged:
+                to_device(values, out=moment)
             to_device(np.array(steps, INT64), out=self._steps)
             to_device(rules.settings_for(options), out=self._settings)
         self._options = options

@@ -4,10 +4,13 @@ import contextlib
 import hashlib
 import os
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 _CHECKSUM_BYTES = 32
+_PARTIAL = ".partial"
+_ABANDONED_SECONDS = 3600
 
 
 def directory() -> Path:
@@ -17,6 +20,14 @@ def directory() -> Path:
 
 def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.sha256(name.encode() + content).digest()
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A process that is killed as it writes leaves its partial file."""
+    for path in folder.glob(f"{tempfile.gettempprefix()}*{_PARTIAL}"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
 
 
 def cached(name: str, build: Callable[[], bytes]) -> bytes:
@@ -30,8 +41,9 @@ def cached(name: str, build: Callable[[], bytes]) -> bytes:
     content = build()
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(path.parent)
         # Renaming is atomic, so another process sees all of the file or none of it.
-        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=".partial") as partial:
+        with tempfile.NamedTemporaryFile(dir=path.parent, suffix=_PARTIAL) as partial:
             partial.write(content + _checksum(name, content))
             partial.flush()
             os.replace(partial.name, path)
