@@ -15,6 +15,7 @@ from nbkern.vision.addresses import Strides
 from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution
 from nbkern.vision.conv.few_channels_kernel import PATCH_UNITS, RESIDENT, STEP_UNITS, UNIT, Grid, Variant, kernel
 from nbkern.vision.conv.sheets import sheets
+from nbkern.vision.conv.tiling import soonest_tile
 
 MOST_CHANNELS, MOST_UNITS = 28, 64
 """Of a pixel, and of a window."""
@@ -37,18 +38,13 @@ def takes(conv: Convolution) -> bool:
 
 
 def _tile(conv: Convolution, blocks: int) -> tuple[int, int]:
-    """The rows and columns with which so many blocks should finish soonest."""
-    (images, _, height, width), options = conv.result.shape, []
-    unit = 2 if is_channels_last(conv.result) else 16
-    for columns in {unit * -(-width // (unit * -(-width // most))) for most in (8, 16, 24, 32, 48, 64, 128, 256, 1024)}:
-        for rows in range(1, min(height, 1024 // columns) + 1):
-            patch = _units(conv) * conv.span(2, rows) * conv.span(3, columns)
-            if patch > PATCH_UNITS:
-                break
-            waves = -(-images * -(-height // rows) * -(-width // columns) // blocks)
-            options.append((waves * (1 + -(-rows * columns // ROWS) + patch / _LOADED_IN_A_PASS), -columns, rows))
-    _, columns, rows = min(options)
-    return rows, -columns
+    width, unit, units = conv.result.shape[3], 2 if is_channels_last(conv.result) else 16, _units(conv)
+    widths = {unit * -(-width // (unit * -(-width // most))) for most in (8, 16, 24, 32, 48, 64, 128, 256, 1024)}
+
+    def time(results: int, patch: int) -> float:
+        return 1 + -(-results // ROWS) + units * patch / _LOADED_IN_A_PASS
+
+    return soonest_tile(conv, widths, PATCH_UNITS // units, blocks, time)
 
 
 def _stand_ins(conv: Convolution) -> dict[int, Layout]:

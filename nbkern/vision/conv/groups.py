@@ -14,6 +14,7 @@ from nbkern.vision.conv.convolution import CHANNELS_LAST, Convolution, permuted
 from nbkern.vision.conv.gathers import readable
 from nbkern.vision.conv.groups_kernel import PATCH_BYTES, PIXELS, TOGETHER, UNIT, WARP_FILTERS, Grid, Variant, kernel
 from nbkern.vision.conv.sheets import sheets
+from nbkern.vision.conv.tiling import soonest_tile
 
 MOST_STEPS = 63
 """Units of a window. Each takes two registers of weights."""
@@ -49,17 +50,8 @@ def takes(conv: Convolution) -> bool:
     return units <= warps * WARP and conv.span(2, 4) * conv.span(3, 4) <= _most_pixels(units)
 
 
-def _tile(conv: Convolution, most_pixels: int, blocks: int) -> tuple[int, int]:
-    """The rows and columns with which so many blocks should finish soonest."""
-    (images, _, height, width), options = conv.result.shape, []
-    for columns in {-(-width // -(-width // most)) for most in (4, 8, 12, 16, 24, 32, 64)}:
-        for rows in range(1, height + 1):
-            if (patch := conv.span(2, rows) * conv.span(3, columns)) > most_pixels:
-                break
-            waves = -(-images * -(-height // rows) * -(-width // columns) // blocks)
-            options.append((waves * (2 + -(-rows * columns // PIXELS) + patch / _LOADED_IN_A_PASS), -columns, rows))
-    _, columns, rows = min(options)
-    return rows, -columns
+def _time(results: int, patch: int) -> float:
+    return 2 + -(-results // PIXELS) + patch / _LOADED_IN_A_PASS
 
 
 def _stand_ins(conv: Convolution) -> dict[int, Layout]:
@@ -87,7 +79,8 @@ def _launch(conv: Convolution) -> Gemm:
     chosen = kernel(Variant(ending, math.prod(window), group // UNIT, filters // conv.groups % WARP_FILTERS == 0))
     slabs = -(-filters // (warps * WARP_FILTERS))
     blocks = max(chosen.resident_blocks(warps * WARP) // slabs, 1)
-    rows, columns = _tile(conv, _most_pixels(units), blocks)
+    widths = {-(-width // -(-width // most)) for most in (4, 8, 12, 16, 24, 32, 64)}
+    rows, columns = soonest_tile(conv, widths, _most_pixels(units), blocks, _time)
     down, across, patch_columns = -(-height // rows), -(-width // columns), conv.span(3, columns)
     grid = Grid(
         images * down * across, divisor(slabs), divisor(across), divisor(down), rows, divisor(columns),
