@@ -12,7 +12,10 @@ class NoDeviceError(CudaError):
 
 
 class OutOfMemoryError(MemoryError):
-    """A `MemoryError`: an allocation failed, even after pooled memory was released. The library stays usable."""
+    """A `MemoryError`: an allocation failed, even after pooled memory was released.
+
+    The library stays usable. Inputs and an optimizer's state are intact, but `out` may be partly written.
+    """
 
 
 def check_pickle_format(name: str, version: int, newest: int) -> None:
