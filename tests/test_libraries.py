@@ -398,3 +398,18 @@ def test_a_list_may_have_any_tensors(torch):
     for other in plain.to_sparse(), plain.to("meta"), torch._neg_view(plain), plain.to(torch.complex64):
         with pytest.raises(TypeError, match=r"global_norm: arrays\[1\]"):
             nk.global_norm([plain, other])
+
+
+def test_calls_on_tensors_again_and_again(torch):
+    """From the second, they go straight to their launches."""
+    for value in 1, 2, 3:
+        x, out = torch.full((8, 8), float(value), device="cuda"), torch.empty(8, 8, device="cuda")
+        assert nk.add(x, 1, out=out) is out and out.eq(value + 1).all()
+        assert nk.add(out, out.T, out=out) is out and out.eq(2 * value + 2).all()
+        assert type(nk.add(np.ones(8, "f4"), x)) is np.ndarray
+        for got, want in (nk.add(x, x), 2), (nk.sum(x, 0), 8), (nk.linear(x, x, x[0]), 8 * value + 1):
+            assert type(got) is nk.Array and holds_only(got, want * value)
+        with pytest.raises(TypeError, match="add: b is a"):
+            nk.add(x, x.to_sparse())
+        with pytest.raises(ValueError, match="add: out overlaps itself"):
+            nk.add(x, 1, out=out[:1].expand(8, 8))

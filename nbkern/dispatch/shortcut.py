@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from nbkern.memory.array import Array, allocate
+from nbkern.memory.interchange import tensors_at_hand
 from nbkern.memory.layout import Layout, Shape
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
@@ -82,6 +83,8 @@ class Operation:
                 addresses.append(x.address)
             elif x is None and addresses:
                 layouts.append(None)
+            elif arrays := tensors_at_hand(inputs, stream):
+                return self.apply(arrays, options, None)
             else:
                 return self.dispatch(inputs, keys, out, True)
         launch, layout, words = self._remembered(stream.device, *layouts, *keys)

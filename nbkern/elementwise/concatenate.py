@@ -13,6 +13,7 @@ from nbkern.dispatch.shortcut import Operation
 from nbkern.dtypes import FP8, promote
 from nbkern.elementwise.cast import caster
 from nbkern.elementwise.join import plan_join
+from nbkern.memory.array import Array
 from nbkern.memory.layout import Layout, Shape, dense_layout, layout_at
 from nbkern.memory.views import as_axis
 from nbkern.runtime.devices import Device
@@ -96,6 +97,6 @@ def concatenate(arrays: Iterable[Any], axis: int | None = 0, *, out: Any = None)
         raise TypeError(f"concatenate: arrays is a {type(arrays).__name__}; it takes a sequence of arrays")
     if not (arrays := list(arrays)):
         raise ValueError("concatenate: arrays is empty; it takes at least one array")
-    if axis is None or type(None) in map(type, arrays):
-        return _CONCATENATION.dispatch(arrays, (axis,), out, False)
+    if axis is None or set(map(type, arrays)) != {Array}:
+        return _CONCATENATION.dispatch(arrays, (axis,), out, type(axis) is int)
     return _CONCATENATION.apply(arrays, (axis,), out)

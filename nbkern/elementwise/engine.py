@@ -12,7 +12,7 @@ from nbkern.dtypes import Kind
 from nbkern.elementwise.streaming import might_stream, should_stream, stream_through
 from nbkern.intrinsics.define import Function
 from nbkern.memory.array import Array, allocate
-from nbkern.memory.interchange import layout_of
+from nbkern.memory.interchange import layout_of, tensors_at_hand
 from nbkern.memory.layout import Layout, Shape, broadcast_shape, broadcast_strides, broadcasts_to, dense_layout, layout
 from nbkern.memory.transfer import uploaded
 from nbkern.memory.walk.plan import plan_walk
@@ -84,6 +84,9 @@ class Map:
                 words.append(x)
         plan = self._shortcuts.get(key)
         if plan is None:
+            if arrays := tensors_at_hand((*inputs, out), stream):
+                result = self.apply(arrays[:-1], arrays[-1])
+                return result if arrays[-1] is out else out
             return self._first_or_foreign(inputs, out, key)
         launch, scalars, new, hazards = plan
         if scalars:

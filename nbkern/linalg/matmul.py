@@ -8,6 +8,7 @@ from nbkern.linalg.hopper.config import GemmConfig
 from nbkern.linalg.recipe import NAMES, recipe
 from nbkern.linalg.ternary.weight import TernaryWeight
 from nbkern.memory.array import Array, allocate
+from nbkern.memory.interchange import tensors_at_hand
 from nbkern.runtime.access import claim_again
 from nbkern.runtime.context import current
 
@@ -18,10 +19,12 @@ def _product(
     """The commonest call, on Arrays that have nothing to wait for, goes straight to its plan."""
     stream, inputs = current().stream, (a, b) if bias is None else (a, b, bias)
     marks = stream.marks
-    plain = out is residual is None and type(alpha) is type(beta) is int and alpha == 1 and not beta
+    plain = simple = out is residual is None and type(alpha) is type(beta) is int and alpha == 1 and not beta
     for x in inputs:
         plain = plain and type(x) is Array and (x.owner.sole is stream or x.owner.is_ready(stream, False))
     if not plain:
+        if simple and (arrays := tensors_at_hand((a, b, bias), stream)):
+            return _product(operation, arrays[0], arrays[1], arrays[2], residual, alpha, beta, out, options)
         return _dispatch(operation, a, b, bias, residual, alpha, beta, out, options)
     bias_layout, bias_at = (None, 0) if bias is None else (bias.layout, bias.address)
     how = recipe(operation, stream.device, a.layout, b.layout, bias_layout, None, False, options)

@@ -1,7 +1,7 @@
 """Views of other libraries' arrays."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
@@ -88,6 +88,25 @@ def _from_torch(subject: str, x: Any, stream: Stream) -> Array | np.ndarray:
         return numpy_view(address, described, x)
     _require_gpu(subject, x.get_device(), stream)
     return Array(address, described, BorrowedTensor(x, address, described, torch_stream, stream))
+
+
+def tensors_at_hand(given: Sequence[Any], stream: Stream) -> list[Any] | None:
+    """With an `Array` for each tensor, if PyTorch is on this very stream. For one call, they then need nothing more.
+
+    None if there is no tensor, or one that takes more care or gets an error.
+    """
+    places = [i for i, x in enumerate(given) if viewer(x.__class__) is _from_torch]
+    if not places or stream.recording or torch_stream(stream.device.index) != stream.handle:
+        return None
+    arrays = list(given)
+    for i in places:
+        try:
+            array = arrays[i] = _from_torch("", given[i], stream)
+        except (TypeError, ValueError):
+            return None
+        if type(array) is not Array or not array.owner.protect(stream):
+            return None
+    return arrays
 
 
 def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream | None = None) -> Any:

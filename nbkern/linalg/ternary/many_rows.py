@@ -86,7 +86,7 @@ def _loader(config: TernaryConfig, offset: int) -> Function:
         down, blocks, _ = given[OPERANDS_AT][A]
         first, block = min(i32(tile[ROW] >> 4), i32(down - 1)), min(i32((tile[FIRST_K] >> 7) + step), i32(blocks - 1))
         size = u32(min(i32(down - first), most) * UNIT_BYTES)
-        hand_to_engine()  # the consumers have read the units. A fence of their own would cost them 8%
+        hand_to_engine()  # the consumers have read the units. Fences of their own would slow them
         announce(barrier, size)
         load_bytes(stage + offset, words[A] + (block * down + first) * UNIT_BYTES, barrier, size)
 
