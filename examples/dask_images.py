@@ -131,6 +131,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     except (OSError, ValueError, SafetensorError) as error:
         sys.exit(f"cannot load {options.weights}: {error}")
 
+    if options.out:
+        options.out.mkdir(parents=True, exist_ok=True)
     identical = []
     with contextlib.ExitStack() as stack:
         client = stack.enter_context(Client(options.scheduler or stack.enter_context(local_cluster(options.workers))))
@@ -155,5 +157,5 @@ def main(arguments: Sequence[str] | None = None) -> None:
 if __name__ == "__main__":
     try:
         main()
-    except OSError as error:  # no scheduler or workers answer, or --out cannot be written
+    except (OSError, ValueError) as error:  # the address is wrong, nothing answers, or --out cannot be written
         sys.exit(str(error))

@@ -20,7 +20,7 @@ class Tool(NamedTuple):
 
 TOOLS = {
     "memcheck": Tool("--padding 4096 --destroy-on-device-error kernel", "Invalid __global__ read"),
-    "racecheck": Tool("--kernel-name kns=nbkern_ --racecheck-num-workers 2", "Race reported"),  # leaves cuBLAS out
+    "racecheck": Tool("--racecheck-num-workers 2", "Race reported"),
     "initcheck": Tool("", "Uninitialized __global__"),
 }
 OPTIONS = "--report-api-errors no --error-exitcode 1 --print-limit 2000 --show-backtrace no --max-connections 200"
@@ -72,7 +72,7 @@ class Session:
         print("\n".join(lines) + "\n", end="", flush=True)
 
     def shard(self, tool, index, count, fills):
-        outcome = self.run(tool, "routes", index, count, "--fill", fills, "--only", self.arguments.only)
+        outcome = self.run(tool, "routes", index, count, "--fill", fills, "--only", self.arguments.only, "--tool", tool)
         begun = [part.partition("\n")[0] for part in outcome.output.split(HEADING)[1:]]
         verdict = {0: "clean", 124: f"TIMED OUT in {begun[-1:]}"}.get(outcome.code, "FAILED")
         if tool or outcome.code:

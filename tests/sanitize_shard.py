@@ -73,8 +73,10 @@ def exercise(route):
         route.verify(route(uploaded(with_nan(arrays))), route.expected(with_nan(arrays)))
 
 
-def run_routes(routes, fill):
+def run_routes(routes, fill, without_cublas=False):
     allocator, failed = Allocator(pytest.MonkeyPatch()), False
+    if without_cublas:  # racecheck fails inside some of cuBLAS's kernels, so ours take every product
+        cublas.plan, routes = lambda *given, **more: None, [each for each in routes if "cuBLAS" not in each.name]
     for route in filter(lambda route: route.runs_here, routes):
         print(HEADING + route.name)
         allocator.fills = fill == "all" or (fill == "engine" and may_store_by_engine(route))
@@ -120,13 +122,15 @@ def main():
     parser.add_argument("words", nargs="*")
     parser.add_argument("--fill", choices=["all", "engine", "none"])
     parser.add_argument("--only", default="")
+    parser.add_argument("--tool")
     arguments = parser.parse_args()
     if arguments.task == "plant":
         return plant(*arguments.words)
     if arguments.task == "engine":
         return run_routes([NAMED["linear: Hopper"]], "none")
     index, count = map(int, arguments.words)
-    return run_routes([each for each in ROUTES if arguments.only in each.name][index::count], arguments.fill)
+    chosen = [each for each in ROUTES if arguments.only in each.name][index::count]
+    return run_routes(chosen, arguments.fill, arguments.tool == "racecheck")
 
 
 if __name__ == "__main__":

@@ -54,3 +54,9 @@ def test_many_boxes_on_few_channels(channels, dtype, channels_last, monkeypatch)
     x, boxes = noise((2, channels, 6, 7), dtype, mean=1), np.float32([[0, 0.5, 1, 4, 3], [1, -1, 0, 2.5, 5]])
     got = nk.roi_align(nk.copy(nk.to_device(x), channels_last=channels_last), boxes, (2, 3))
     check(got, vision.roi_align(x, boxes, (2, 3)))
+
+
+@pytest.mark.gpu
+def test_a_large_float64_product_with_an_epilogue():
+    x, weight, bias = noise((70, 1001), "float64"), noise((999, 1001), "float64", 1), noise(999, "float64", 2)
+    check(nk.linear(x, weight, bias, activation="relu"), operations.linear(x, weight, bias, activation="relu"))

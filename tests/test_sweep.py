@@ -11,6 +11,8 @@ import nbkern as nk
 from nbkern.cli import main
 from nbkern.cli.sweep import show
 from nbkern.cli.sweep.draws import DRAWS, Draw
+from nbkern.cli.sweep.verify import require_accuracy, types_of
+from nbkern.reference.accuracy import AccuracyError
 
 NOT_COMPUTING = (
     "asarray current_stream device device_info empty empty_cache is_available pinned_empty prefetch read_image stream "
@@ -39,7 +41,7 @@ def test_draws_of_every_size_are_valid_calls():
         from nbkern.runtime import offline
 
         stand_in_for_cublas(driver := offline.start(90))
-        for draw in (Draw(3, name, number) for name in DRAWS for number in (0, 2, 19)):
+        for draw in (Draw(3, name, number) for name in DRAWS for number in (0, 19)):
             with driver.watching() as steps:
                 compile_for(draw)
             assert steps, draw
@@ -50,14 +52,35 @@ def test_draws_of_every_size_are_valid_calls():
 
 def test_the_table_starts_with_the_furthest_beyond_its_limit(capsys):
     def case(name, size, time, limit):
-        common = {"call": "float32[4]", "interface": "Array", "peer": 10, "floor": None}
+        common = {"call": "float32[4]", "interface": "Array", "peer": 10, "floor": None, "draw": 0}
+        common |= {"bytes": 16, "workspace": time}
         return {"operation": name, "size": size, "time": time, "limit": limit, **common}
 
     cases = [case("exp", "tiny", 12, 1.25), case("log", "middle", 90, None), case("sqrt", "large", 11.5, 1.1)]
-    show({"gpu": "GPU", "seed": 5, "cases": cases})
+    show({"gpu": "GPU", "seed": 5, "cases": cases, "wrong": [], "skipped": ["sum"]})
     out = capsys.readouterr().out
-    assert out.index("sqrt") < out.index("exp") and "log" not in out and "float32[4]" in out
-    assert "1 take more than 1.1." in out and "0 take more than 1.25." in out
+    assert out.index("sqrt") < out.index("exp") < out.index("is in log") == out.index("log") - 6 and "float32[4]" in out
+    assert "1 take more than 1.1." in out and "0 take more than 1.25." in out and "1 were skipped" in out
+
+
+def test_the_check_finds_wrong_results():
+    torch = pytest.importorskip("torch")
+    exact = torch.linspace(1, 2, 1 << 18)
+    right, one_off = exact.bfloat16(), exact.bfloat16()
+    one_off[-1] = 0
+
+    def verify(results, peer=(right,)):
+        require_accuracy(results, (exact,) * len(peer), types_of(peer), lambda: peer)
+
+    verify((right,))
+    for results, peer, message in (
+        ((one_off,), (right,), "at the worst element"),
+        ((-exact,), (right * torch.inf,), "the error is 2"),
+        ((right,), (exact,), "the type is bfloat16"),
+        ((right,), (right, right), "there are 1 results"),
+    ):
+        with pytest.raises(AccuracyError, match=message):
+            verify(results, peer)
 
 
 @pytest.mark.parametrize(

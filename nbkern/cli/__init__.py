@@ -28,7 +28,7 @@ def _parser() -> argparse.ArgumentParser:
     bench = commands.add_parser("bench", help="check operations, then time them beside their peers")
     bench.add_argument("words", nargs="*", metavar="WORD", help="run the rows whose area or name has any of these")
     bench.add_argument("--list", action="store_true", help="name the rows and run nothing")
-    bench.add_argument("--json", type=Path, metavar="FILE", help="save the report, adding to one of the same commit")
+    bench.add_argument("--json", type=Path, metavar="FILE", help="save the report")
     bench.add_argument("--plot", type=Path, metavar="FILE", help="save a chart of the report")
     bench.add_argument(
         "--sweep",

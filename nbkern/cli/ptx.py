@@ -22,7 +22,7 @@ _NUMBA_ENVIRONMENTS = re.compile(r"^\.common .*NumbaEnv.*\n", re.MULTILINE)
 def run(options: argparse.Namespace) -> int:
     """The work is done in a new process, because this one may be on the simulator or have started a GPU."""
     known = {f"sm_{each}": each for each in offline.MODELS}
-    if options.arch not in known:
+    if (arch := "sm_90" if options.arch == "sm_90a" else options.arch) not in known:
         raise UsageError(f"--arch is {options.arch!r}; it takes {', '.join(known)}")
     environment = os.environ | {
         "NUMBA_ENABLE_CUDASIM": "0",
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(sys.path),  # so that it finds this nbkern
     }
-    command = [sys.executable, "-P", "-m", __name__, str(known[options.arch]), *options.words]
+    command = [sys.executable, "-P", "-m", __name__, str(known[arch]), *options.words]
     code = subprocess.run(command, env=environment).returncode
     return code if code >= 0 else 128 - code
 

@@ -14,9 +14,9 @@ from nbkern.intrinsics.define import device
 from nbkern.intrinsics.division import DIVISOR, divide, divisor
 from nbkern.intrinsics.packs import PACK_BYTES, load, store
 from nbkern.intrinsics.unroll import repeat
-from nbkern.memory.layout import Layout
+from nbkern.memory.layout import Layout, Shape
 from nbkern.memory.walk.nest import MOST_ELEMENTS
-from nbkern.runtime.kernel import Kernel, Launch, in_sequence
+from nbkern.runtime.kernel import Kernel, Launch
 
 _THREADS = 256
 _FEW, _MOST_PARTS = 4, 32
@@ -63,12 +63,24 @@ def plan_join(parts: Sequence[Layout], axis: int, result: Layout) -> Launch | No
         return None
     if not streams and result.nbytes > _SMALL_PART * len(parts):
         return None
-    members = range(len(parts))
-    return in_sequence([_group(axes, unit, members[start : start + _MOST_PARTS]) for start in members[::_MOST_PARTS]])
-
-
-def _group(axes: Sequence[_Axis], unit: int, members: range) -> Launch:
     place, joined = next(each for each in enumerate(axes) if each[1].joined)
+    before, members = [0, *itertools.accumulate(joined.lengths)], range(len(parts))
+    groups = [
+        (slice(i, i + _MOST_PARTS), *_group(axes, place, unit, members[i : i + _MOST_PARTS], before[i]))
+        for i in members[::_MOST_PARTS]
+    ]
+
+    def join(*words: int) -> None:
+        addresses = words[:-1]
+        for own, launch, padding in groups:
+            launch(words[-1], *addresses[own], *padding)
+
+    return join
+
+
+def _group(axes: Sequence[_Axis], place: int, unit: int, members: range, before: int) -> tuple[Launch, Shape]:
+    """The launch for these parts, which lie so far along axis `place`; and the words that stand for absent ones."""
+    joined = axes[place]
     slots = _FEW if len(members) <= _FEW else _MOST_PARTS
     *starts, length = itertools.accumulate((joined.lengths[i] for i in members), initial=0)
     rows = [
@@ -83,12 +95,11 @@ def _group(axes: Sequence[_Axis], unit: int, members: range) -> Launch:
         -(-size // (threads * turns)),
         threads,
         rows,
-        (sum(joined.lengths[: members.start]) * joined.strides[-1], *(each.strides[-1] for each in axes)),
+        (before * joined.strides[-1], *(each.strides[-1] for each in axes)),
         tuple(map(divisor, lengths)),
         size,
     )
-    own, padding = slice(members.start, members.stop), (0,) * (slots - len(members))
-    return lambda *words: launch(words[-1], *words[own], *padding)
+    return launch, (0,) * (slots - len(members))
 
 
 def _turns(unit: int) -> int:

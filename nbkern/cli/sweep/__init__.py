@@ -67,6 +67,12 @@ def show(report: dict[str, Any]) -> None:
                 f"{len(ratios)} {size} cases take a median {ratios[len(ratios) // 2]:.2f} of the peer's time; "
                 f"{sum(ratio > limit for ratio in ratios)} take more than {limit:g}."
             )
+    if greediest := max(report["cases"], key=lambda each: each["workspace"] - each["bytes"], default=None):
+        console.print(
+            f"The most workspace beyond a call's own {greediest['bytes'] >> 20:,} MiB is in {greediest['operation']}, "
+            f"draw {greediest['draw']}, which takes {greediest['workspace'] >> 20:,} MiB."
+        )
+    console.print(f"{len(report['wrong'])} draws failed, and {len(report['skipped'])} were skipped.")
 
 
 def run(options: argparse.Namespace) -> int:
@@ -82,6 +88,7 @@ def run(options: argparse.Namespace) -> int:
         raise UsageError(f"{options.json} exists; delete it or give --json another name")
     if not (installed("torch") and installed("torchvision")):
         raise UsageError("the sweep's peer and oracle are PyTorch and torchvision; install both")
+    print(f"nbkern bench: seed {draws[0].seed}", file=sys.stderr)
     compile_all(draws)
     use_cudnn_at_its_best()
     report: dict[str, Any] = {"gpu": nk.device_info().name, "seed": draws[0].seed}
@@ -89,12 +96,11 @@ def run(options: argparse.Namespace) -> int:
     for draw in track(draws, "sweep", console=Console(stderr=True), transient=True):
         try:
             report["cases"].extend(measure(draw, options.compile))
-        except AccuracyError as error:
-            report["wrong"].append(f"{draw.operation}, draw {draw.number}: {draw.trial()}: {error}")
-            print(f"nbkern bench: {report['wrong'][-1]}", file=sys.stderr)
-        except (PeerError, nk.OutOfMemoryError, library("torch").OutOfMemoryError) as error:
-            report["skipped"].append(f"{draw.operation}, draw {draw.number}: {draw.trial()}: {error}")
-            print(f"nbkern bench: skipped {report['skipped'][-1]}", file=sys.stderr)
+        except Exception as error:  # one failure must not lose the rest
+            lacking = isinstance(error, PeerError | nk.OutOfMemoryError | library("torch").OutOfMemoryError)
+            problem = f"{draw.operation}, draw {draw.number}: {draw.trial()}: {type(error).__name__}: {error}"
+            report["skipped" if lacking else "wrong"].append(problem)
+            print(f"nbkern bench: {'skipped' if lacking else 'FAILED'}: {problem}", file=sys.stderr)
         if draw.size == "large":  # each library would keep what the other needs
             nk.empty_cache()
             library("torch").cuda.empty_cache()

@@ -98,5 +98,6 @@ class Arguments:
                     theirs()
             finally:
                 their_graph.capture_end()
+        their_graph.replay()  # the first takes longer
         torch.cuda.synchronize()
         return partial(_replay, graph, first), partial(_replay, their_graph, theirs)

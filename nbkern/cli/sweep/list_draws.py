@@ -38,6 +38,17 @@ def _any_nonfinite(torch: Any, arrays: Any) -> Any:
     return ~torch.stack(torch._foreach_norm(arrays, torch.inf)).isfinite().all()
 
 
+def _check_for_infinity(dice: Dice) -> Trial:
+    def spoiled(torch: Any, noise: Any) -> Any:
+        noise[-1] = torch.inf
+        return noise
+
+    arrays = _arrays(dice)
+    if dice.chance(0.5):
+        arrays[-1] = arrays[-1]._replace(values=spoiled)
+    return Trial(nk.any_nonfinite, _any_nonfinite, [arrays])
+
+
 def _global_norm(torch: Any, arrays: Any) -> Any:
     return torch.stack(torch._foreach_norm(arrays, 2, torch.float32 if arrays[0].itemsize == 2 else None)).norm()
 
@@ -58,7 +69,7 @@ def _cast_many(dice: Dice) -> Trial:
 
 DRAWS = {
     **{name: partial(_optimizer, name) for name in ("SGD", "Adam", "AdamW")},
-    "any_nonfinite": lambda dice: Trial(nk.any_nonfinite, _any_nonfinite, [_arrays(dice)]),
+    "any_nonfinite": _check_for_infinity,
     "global_norm": lambda dice: Trial(nk.global_norm, _global_norm, [_arrays(dice)]),
     "cast_many": _cast_many,
 }

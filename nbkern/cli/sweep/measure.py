@@ -4,16 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
 import nbkern as nk
 from nbkern.cli.bench import timing
 from nbkern.cli.bench.case import Contender, library
 from nbkern.cli.sweep.draws import Draw
 from nbkern.cli.sweep.interfaces import Arguments, Call, bound
 from nbkern.cli.sweep.trial import leaves
-from nbkern.dtypes import BY_NAME
-from nbkern.reference.accuracy import TOLERANCES, AccuracyError
+from nbkern.cli.sweep.verify import require_accuracy, types_of
 from nbkern.runtime.context import current
 from nbkern.runtime.driver import check, cu
 
@@ -27,34 +24,6 @@ _PEAK = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_USED_MEM_HIGH
 
 class PeerError(Exception):
     """PyTorch cannot make the call."""
-
-
-def _tensor(x: Any, device: Any) -> Any:
-    """Through a copy, since an array that PyTorch has seen costs its calls more."""
-    return (library("torch").from_dlpack(nk.to_device(x)) if isinstance(x, nk.Array | np.ndarray) else x).to(device)
-
-
-def _errors(results: Any, exact: Any) -> Iterator[tuple[float, float]]:
-    """The error of each result relative to its norm, and what its type allows. A list counts as one."""
-    torch = library("torch")
-    groups = [results] if type(results) is not tuple else results
-    for group, wanted in zip(groups, [exact] if type(exact) is not tuple else exact, strict=False):
-        got, want = ([_tensor(x, leaves(wanted)[0].device) for x in leaves(each)] for each in (group, wanted))
-        if [x.shape for x in got] != [x.shape for x in want]:
-            raise AccuracyError(f"the shape is {tuple(got[0].shape)}, not {tuple(want[0].shape)}")
-        wide = torch.float64 if max(got[0].itemsize, want[0].itemsize) == 8 else torch.float32
-        a, b = ((torch.cat([x.flatten() for x in each]) if len(each) > 1 else each[0]).to(wide) for each in (got, want))
-        size, dtype = b.norm().item() or 1, BY_NAME[str(got[0].dtype)[6:]]
-        yield (a - b).norm().item() / size, TOLERANCES.get(dtype, 0)
-
-
-def require_accuracy(results: Any, exact: Any, arguments: Arguments) -> None:
-    """Within the type's tolerance, or else twice PyTorch's own error."""
-    errors = list(_errors(results, exact))
-    if not all(error <= tolerance for error, tolerance in errors):
-        for (error, tolerance), (theirs, _) in zip(errors, _errors(arguments.peer()(), exact), strict=True):
-            if not error <= max(tolerance, 2 * theirs):
-                raise AccuracyError(f"the error is {error:.2g}, and PyTorch's {theirs:.2g}; the limit is {tolerance:g}")
 
 
 def _first_call(call: Call) -> tuple[Any, int]:
@@ -87,7 +56,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
     arguments = Arguments(trial)
     try:
         exact, peer = arguments.exact(), arguments.peer()
-        peer()
+        their_types = types_of(peer())
     except RuntimeError as error:
         raise PeerError(str(error).partition("\n")[0]) from None
     size = draw.size
@@ -101,7 +70,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
         else:
             ours, theirs = arguments.on_arrays() if interface == "Array" else arguments.on_tensors(), peer
         results, workspace = _first_call(ours)
-        require_accuracy(results, exact, arguments)
+        require_accuracy(results, exact, their_types, lambda: arguments.peer()())
         moved = trial.nbytes + sum(x.nbytes for x in leaves(results))
         del results
         limit = LIMITS[size] if large or (size == "tiny" and interface == "Array") else None

@@ -1,7 +1,7 @@
 """Fits a problem to cuBLAS: copies of the arrays that it cannot use, and a second pass for what it cannot do."""
 
 from nbkern.dispatch.scalars import float_word
-from nbkern.dtypes import BFLOAT16, FLOAT32, FP8, HALVES, promote
+from nbkern.dtypes import BFLOAT16, FLOAT32, FLOAT64, FP8, HALVES, promote
 from nbkern.elementwise.activations import RELU
 from nbkern.intrinsics.packs import PACK_BYTES
 from nbkern.linalg.cublas import call
@@ -29,6 +29,8 @@ from nbkern.memory.walk.copy import copy_bits
 
 _SHORTEST_PADDED_SIDE, _LEAST_PADDED_WORK = 512, 1 << 31
 """From here up, copying into aligned matrices costs less than cuBLAS's tensor-core kernels for unaligned ones do."""
+_LONG_K, _LEAST_WIDE_WORK = 512, 1 << 26
+"""From here up, a second pass costs less than cuBLAS's float64 kernels with an epilogue do."""
 
 
 def _adds_residual(problem: Problem) -> bool:
@@ -40,8 +42,11 @@ def _adds_residual(problem: Problem) -> bool:
 
 
 def has_epilogue(problem: Problem) -> bool:
-    """Whether cuBLAS can do all of it in the product's kernel."""
+    """Whether cuBLAS can do all of it in the product's kernel, and should."""
     bias, result, fp8 = problem.bias, problem.c.dtype, problem.dtype in FP8
+    _, m, n, k = problem.sides
+    if problem.dtype == FLOAT64 and (bias or problem.activation) and k >= _LONG_K and m * n * k >= _LEAST_WIDE_WORK:
+        return False
     return (
         problem.activation in (None, "relu")
         and (not problem.residual or _adds_residual(problem))

@@ -29,9 +29,8 @@ _STEPS = {
 _FLOAT32_STEPS = {
     (64, 16): 0.33, (64, 32): 0.36, (128, 16): 0.51, (128, 32): 0.58, (128, 64): 0.91, (128, 96): 1.29, (128, 128): 1.7,
 }  # fmt: skip
-_SHORTEST_PART, _LONG_PART = 4, 48
-"""Steps. Long parts may run in several waves, to even out the last."""
-_MOST_PARTS = 4
+_SHORTEST_PART = 4
+"""Steps."""
 
 
 class _Tile(NamedTuple):
@@ -107,9 +106,7 @@ def config(problem: Problem, given: TernaryConfig | None, processors: int) -> tu
     (batch, n, m, k), epilogue = turned.sides, Epilogue.of(turned, 2)
     for each, step in ({given: 1.0} if given else candidates(problem.dtype)).items():
         tiles = batch * math.prod(tile_counts(each, n, m))
-        filling = max(min(processors // (tiles * each.cluster), k // (BLOCK * _SHORTEST_PART)), 1)
-        evening = range(2, min(k // (BLOCK * _LONG_PART), _MOST_PARTS) + 1) if tiles < 2 * processors else ()
-        for splits in sorted({1, filling, *evening}):
+        for splits in sorted({1, max(min(processors // (tiles * each.cluster), k // (BLOCK * _SHORTEST_PART)), 1)}):
             finishing, hidden = dense.finishing(each, epilogue, Exit.of(each, turned.c), True, splits)
             waves, main = -(-tiles * splits // processors), -(-k // (BLOCK * splits)) * step
             time = waves * (main + finishing - hidden) + hidden + dense.merging(splits, batch * m * n)

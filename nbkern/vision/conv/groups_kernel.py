@@ -28,9 +28,9 @@ from nbkern.vision.conv.sheets import SHEETS, Ending, finisher
 
 UNIT, WARP_FILTERS, PIXELS, TOGETHER = 8, 16, 16, 4
 """A warp multiplies so many pixels at once, and a thread finishes so many channels of each of two."""
-MOST_THREADS, REGISTERS = 256, 80
+MOST_THREADS, REGISTERS = 256, 96
 PATCH_BYTES = 36 << 10
-_AT_ONCE = 8
+_AT_ONCE = 16
 
 _read_unit, _read_pair = load(4, 4, True, 0), load(4, 1, True, 0)
 _put, _get = shared_store(unsigned(4), 4), shared_load(unsigned(4), 1)
