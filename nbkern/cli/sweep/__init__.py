@@ -23,7 +23,6 @@ from nbkern.cli.bench.conv_rows import use_cudnn_at_its_best
 from nbkern.cli.sweep.dice import SIZES
 from nbkern.cli.sweep.draws import DRAWS, Draw
 from nbkern.cli.sweep.measure import PeerError, compile_for, measure
-from nbkern.reference.accuracy import AccuracyError
 
 _SHOWN = 40
 _BYTES_PER_COMPILER = 4 << 30
