@@ -19,7 +19,9 @@ from nbkern.dtypes import INT32
 from nbkern.intrinsics.bits import i32
 from nbkern.intrinsics.packs import store
 from nbkern.intrinsics.shared import shared_load, shared_start, shared_store
+from nbkern.linalg import tiled
 from nbkern.linalg.cublas import call as cublas
+from nbkern.runtime.context import current
 from nbkern.runtime.driver import check, cu
 from nbkern.runtime.kernel import Kernel
 
@@ -76,7 +78,8 @@ def exercise(route):
 def run_routes(routes, fill, without_cublas=False):
     allocator, failed = Allocator(pytest.MonkeyPatch()), False
     if without_cublas:  # racecheck fails inside some of cuBLAS's kernels, so ours take every product
-        cublas.plan, routes = lambda *given, **more: None, [each for each in routes if "cuBLAS" not in each.name]
+        cublas.plan = lambda problem, whole_k=False: tiled.plan(problem, current().device) if whole_k else None
+        routes = [each for each in routes if "cuBLAS" not in each.name]
     for route in filter(lambda route: route.runs_here, routes):
         print(HEADING + route.name)
         allocator.fills = fill == "all" or (fill == "engine" and may_store_by_engine(route))

@@ -78,7 +78,7 @@ class _Holds:
     def _watch(self) -> None:
         """Ends by itself when idle and at exit, so it is never stopped in the middle of a driver call."""
         idle = 0
-        beside_captures().__enter__()  # for good: the libraries' destructors may also run as the thread ends
+        beside_captures().__enter__()  # for good: a collection may run other libraries' destructors at any step
         with contextlib.suppress(Exception):  # a failed GPU is the next call's to report
             while threading.main_thread().is_alive():
                 time.sleep(_POLL_SECONDS)

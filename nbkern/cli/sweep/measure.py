@@ -61,6 +61,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
         raise PeerError(str(error).partition("\n")[0]) from None
     size = draw.size
     large, count = size == "large", 1 if size == "large" or trial.prepares else _SHORT_GRAPH
+    has_floor = "graph" in trial.interfaces and not trial.prepares  # what is prepared has bytes of its own
     for interface in trial.interfaces:
         on_host = interface == "NumPy"
         if on_host and trial.nbytes > _MOST_HOST_BYTES and not trial.from_host and draw.number % 20 != 1:
@@ -89,7 +90,7 @@ def measure(draw: Draw, compiled: bool) -> Iterator[dict[str, Any]]:
             "size": size,
             "time": 1e6 * time,
             "peer": 1e6 * their_time,
-            "floor": 1e6 * floor if large and "graph" in trial.interfaces and not on_host else None,
+            "floor": 1e6 * floor if large and has_floor and not on_host else None,
             "limit": limit,
             "bytes": moved,
             "workspace": workspace,
