@@ -35,7 +35,7 @@ class Borrowed(Memory):
 
 
 @lru_cache(maxsize=64)
-def _torch_stream_object(index: int, handle: int) -> Any:
+def torch_stream_object(index: int, handle: int) -> Any:
     return sys.modules["torch"].cuda.current_stream(index)
 
 
@@ -56,7 +56,7 @@ class BorrowedTensor(Borrowed):
         if self._protected_on != (handle := torch_stream(index)):
             if not self.keeper.untyped_storage().resizable():  # the memory is a third library's
                 return False
-            self.keeper.record_stream(_torch_stream_object(index, handle))
+            self.keeper.record_stream(torch_stream_object(index, handle))
             self._protected_on = handle
         return True
 

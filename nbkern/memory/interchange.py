@@ -54,12 +54,12 @@ def _from_numpy(subject: str, x: np.ndarray, stream: Stream) -> np.ndarray:
 
 def _from_simulator(subject: str, x: Any, stream: Stream) -> Array:
     host, address = x._ary, x._ary.ctypes.data
-    described = _checked(subject, host.shape, host.strides, False, host.dtype, address % 16)
+    described = checked_layout(subject, host.shape, host.strides, False, host.dtype, address % 16)
     return Array(address, described, Borrowed(x, address, described, default_stream, stream))
 
 
 @lru_cache(maxsize=1024)
-def _checked(subject: str, shape: Shape, strides: Shape | None, scale: bool, kind: Any, phase: int) -> Layout:
+def checked_layout(subject: str, shape: Shape, strides: Shape | None, scale: bool, kind: Any, phase: int) -> Layout:
     dtype = as_dtype(f"{subject}'s type", kind)
     if not strides:
         strides = dense_strides(shape, dtype)
@@ -83,7 +83,7 @@ def _from_torch(subject: str, x: Any, stream: Stream) -> Array | np.ndarray:
             f"{subject} is a {x.layout} tensor on {x.device}; it takes a plain one on a CUDA GPU or the CPU"
         )
     address = x.data_ptr()
-    described = _checked(subject, x.shape, x.stride(), True, x.dtype, address % 16)
+    described = checked_layout(subject, x.shape, x.stride(), True, x.dtype, address % 16)
     if not x.is_cuda:
         return numpy_view(address, described, x)
     _require_gpu(subject, x.get_device(), stream)
@@ -125,7 +125,9 @@ def _from_protocols(subject: str, x: Any, stream: Stream, library: CurrentStream
         named = interface.get("stream") or DEFAULT_STREAM
         library = partial(named_stream, named) if named > PER_THREAD_STREAM else default_stream
     address, strides = address or 0, interface.get("strides")
-    described = _checked(subject, tuple(interface["shape"]), strides and tuple(strides), False, kind, address % 16)
+    described = checked_layout(
+        subject, tuple(interface["shape"]), strides and tuple(strides), False, kind, address % 16
+    )
     array = Array(address, described, Borrowed(x, address, described, library, stream), readonly)
     if stream.device.count > 1 and array.size:
         ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
@@ -153,7 +155,7 @@ def _from_dlpack(
     readonly = readonly or kind is BorrowedFromJax
     if on_host:
         return numpy_view(address, described, capsule, readonly)
-    described = _checked(subject, described.shape, described.strides, False, described.dtype, address % 16)
+    described = checked_layout(subject, described.shape, described.strides, False, described.dtype, address % 16)
     return Array(address, described, kind(capsule, address, described, library, stream), readonly)
 
 

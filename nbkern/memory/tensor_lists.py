@@ -8,8 +8,8 @@ from itertools import repeat
 from typing import Any
 
 from nbkern.intrinsics.packs import PACK_BYTES
-from nbkern.memory.borrowed import _torch_stream_object
-from nbkern.memory.interchange import _checked
+from nbkern.memory.borrowed import torch_stream_object
+from nbkern.memory.interchange import checked_layout
 from nbkern.memory.layout import Layout
 from nbkern.runtime.libraries import torch_stream
 from nbkern.runtime.streams import Stream
@@ -32,13 +32,12 @@ def describe_tensors(
     try:
         addresses, shapes = tuple(map(tensor.data_ptr, given)), map(tensor.size, given)
         strides, phases = map(tensor.stride, given), map(operator.mod, addresses, repeat(PACK_BYTES))
-        layouts = tuple(map(_checked, repeat(""), shapes, strides, repeat(True), map(_type_of, given), phases))
+        layouts = tuple(map(checked_layout, repeat(""), shapes, strides, repeat(True), map(_type_of, given), phases))
         own = all(map(torch.UntypedStorage.resizable, map(tensor.untyped_storage, given)))
     except (RuntimeError, TypeError, ValueError):
         return None
-    if not (own and given[0].is_cuda and set(map(tensor.get_device, given)) == {index}) or any(
-        map(tensor.is_neg, given)
-    ):
+    here = given[0].is_cuda and set(map(tensor.get_device, given)) == {index}
+    if not (own and here) or any(map(tensor.is_neg, given)):
         return None
-    deque(map(tensor.record_stream, given, repeat(_torch_stream_object(index, torch_stream(index)))), 0)
+    deque(map(tensor.record_stream, given, repeat(torch_stream_object(index, torch_stream(index)))), 0)
     return layouts, addresses
