@@ -17,6 +17,7 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT64, FLOATS, FP8
 from nbkern.runtime.compiler import spills
 from nbkern.runtime.context import current
+from nbkern.runtime.fingerprint import fingerprint
 from nbkern.runtime.kernel import Kernel
 from nbkern.vision.clip import tiles
 
@@ -166,6 +167,8 @@ def faults(kernel, architecture, wide):
     ptx = kernel.ptx(architecture)
     report = kernel.cubin(ptx, architecture)[1]
     assert "bytes spill" in report
+    if fingerprint(kernel.function, kernel.signature) != fingerprint(kernel.function, kernel.signature):
+        yield "is never found in the cache"
     if spills(report):
         yield "spills"
     if "Potential Performance Loss" in report:

@@ -133,6 +133,13 @@ def test_the_key_follows_everything_a_function_uses():
     assert len({key(), *changed}) == 7
 
 
+def test_the_key_follows_slices():
+    def key(part):
+        return fingerprint(eval("lambda x: x[PART][1:]", {"__name__": "user", "PART": part}))
+
+    assert key(slice(2)) == key(slice(2)) != key(slice(2, None))
+
+
 def test_the_key_follows_classes():
     def key(gain):
         return fingerprint(enum.Enum("Gain", {"HIGH": gain}))

@@ -58,6 +58,9 @@ class _Walk:
             self.note(len(value), getattr(value, "_fields", None))
             for each in value:
                 self.visit(each, names)
+        elif isinstance(value, slice):
+            self.note("slice")
+            self.visit([value.start, value.stop, value.step], names)
         elif isinstance(value, frozenset):
             self.note(sorted(map(repr, value)))
         elif isinstance(value, np.ndarray):
