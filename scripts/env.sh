@@ -6,13 +6,13 @@ export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}"
 
 use_environment() {
   [ -z "${PYTHON:-}" ] || return 0
-  local cuda=cu13 venv="$root/.venv"
+  local cuda=cu13 venv="$root/.venv" python="python$(<"$root/.python-version")"
   if [[ $(nvidia-smi 2>/dev/null) == *"CUDA Version: 12."* ]]; then cuda=cu12; fi
   local stamp="$venv/installed-$cuda-$1"
   PYTHON="$venv/bin/python"
+  [ -e "$venv/bin/$python" ] || (cd "$root" && "$python" -m venv --clear "$venv") # pyenv chooses by the folder
   if ! cmp -s "$root/pyproject.toml" "$stamp"; then
     echo "Installing nbkern[$cuda,$1] into $venv" >&2
-    python3 -m venv "$venv"
     "$PYTHON" -m pip install --quiet --editable "$root[$cuda,$1]"
     cp "$root/pyproject.toml" "$stamp"
   fi

@@ -1,7 +1,7 @@
 """Copies of the arrays that a backend cannot use where they are, and room for a product that is not yet finished."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -17,14 +17,12 @@ from nbkern.runtime.kernel import Launch
 
 
 class _HasArrays(Protocol):
+    """A `Problem`, or something else with its words."""
+
     @property
     def arrays(self) -> tuple[Any, ...]: ...
 
     def replacing(self, arrays: dict[int, Any]) -> Self: ...
-
-
-Task = TypeVar("Task", bound=_HasArrays)
-"""A `Problem`, or something else with its words."""
 
 
 def stand_in(
@@ -48,7 +46,7 @@ def _copier(source: Layout, target: Layout) -> Launch:
     return caster("matmul", target.dtype).launcher([source], target)
 
 
-def through(problem: Task, stand_ins: dict[int, Layout], planner: Callable[[Task], Gemm]) -> Gemm:
+def through[Task: _HasArrays](problem: Task, stand_ins: dict[int, Layout], planner: Callable[[Task], Gemm]) -> Gemm:
     """The problem with these layouts for some of its arrays. Where they are larger, the rest is zero."""
     gemm, arrays = planner(problem.replacing(stand_ins)), problem.arrays
     if not stand_ins:
