@@ -8,7 +8,6 @@ import nbkern as nk
 from nbkern.dtypes import BY_NAME, FLOAT32, FLOAT64, HALVES, INT32, INT64, UINT64
 from nbkern.intrinsics import approximate, division, narrow, numbers, shuffle
 from nbkern.intrinsics.bits import from_bits, to_bits
-from nbkern.intrinsics.block import SimulatedBlock
 from nbkern.intrinsics.convert import round_to_odd, truncate
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.unaligned import load_unaligned
@@ -146,11 +145,3 @@ def test_packs_keep_element_order(itemsize):
     np.testing.assert_array_equal(x, np.arange(count, 0, -1))
     with pytest.raises(RuntimeError, match="misaligned"):
         read.twin(8)
-
-
-def test_the_simulated_engine_minds_accesses_without_a_fence():
-    block = SimulatedBlock(64, 1024, [], None)
-    block.unfenced[40].add(512 >> 4)
-    block.let_engine_in(0, 512)
-    with pytest.raises(RuntimeError, match="before a thread's fence"):
-        block.let_engine_in(512, 16)

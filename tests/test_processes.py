@@ -81,6 +81,7 @@ def test_exit_is_silent_with_work_in_flight():
     assert (done.stdout, done.stderr) == ("2.0\n" * 2, "")
 
 
+@pytest.mark.skipif(not SIMULATED, reason="the stand-in driver plays both")
 def test_two_gpus():
     """On the simulator, whose driver is told that there are two."""
     code = """
@@ -125,6 +126,7 @@ def test_device_takes_the_index_of_a_gpu():
             pass
 
 
+@pytest.mark.skipif(not SIMULATED, reason="the stand-in driver plays it")
 def test_a_full_gpu():
     code = """
         import numpy as np, pytest, nbkern as nk

@@ -4,13 +4,12 @@ A barrier's phase ends when all its arrivals and all the bytes that they announc
 parity 0 and 1, and the one before the first counts as ended.
 """
 
-import threading
 from functools import cache
 
 from numba import types
 
 from nbkern.intrinsics.architecture import EARLY_START, architecture
-from nbkern.intrinsics.block import PATIENCE_SECONDS, WARP, SimulatedBlock, exchange, this_thread
+from nbkern.intrinsics.block import WARP, SimulatedBlock, Sleepers, exchange, this_thread
 from nbkern.intrinsics.define import Function, device, instruction
 
 BARRIER_BYTES = 8
@@ -21,22 +20,20 @@ class _Twin:
     def __init__(self, arrivals: int) -> None:
         self.arrivals = self.missing = arrivals
         self.bytes = self.parity = 0
-        self.changed = threading.Condition()
+        self.waiting = Sleepers()
 
     def count(self, arrivals: int, more_bytes: int) -> None:
-        with self.changed:
-            self.missing -= arrivals
-            self.bytes += more_bytes
-            if self.missing < 0:
-                raise RuntimeError("a barrier had too many arrivals")
-            if not self.missing and not self.bytes:
-                self.missing, self.parity = self.arrivals, self.parity ^ 1
-                self.changed.notify_all()
+        self.missing -= arrivals
+        self.bytes += more_bytes
+        if self.missing < 0:
+            raise RuntimeError("a barrier had too many arrivals")
+        if not self.missing and not self.bytes:
+            self.missing, self.parity = self.arrivals, self.parity ^ 1
+            self.waiting.wake()
 
     def wait(self, parity: int) -> None:
-        with self.changed:
-            if not self.changed.wait_for(lambda: self.parity != parity, PATIENCE_SECONDS):
-                raise threading.BrokenBarrierError("a barrier's phase never ended")
+        while self.parity == parity:
+            self.waiting.sleep()
 
 
 def simulated_barrier(address: int, block: SimulatedBlock | None = None) -> _Twin:

@@ -6,19 +6,42 @@ from typing import Any
 import numpy as np
 
 WARP = 32
-PATIENCE_SECONDS = 60
-"""How long a simulated thread waits for the others."""
 
 _POISON = 0xFF  # NaN in every type
+
+
+class Sleepers(list[Any]):
+    """Simulated threads that wait for the same thing."""
+
+    def sleep(self) -> None:
+        self.append(thread := this_thread())
+        thread.parent.switch()
+
+    def wake(self) -> None:
+        this_thread().ready.extend(self)
+        self.clear()
+
+
+class Meeting(Sleepers):
+    """A barrier for so many threads."""
+
+    def __init__(self, threads: int) -> None:
+        self.threads = threads
+
+    def wait(self) -> None:
+        if len(self) + 1 < self.threads:
+            self.sleep()
+        else:
+            self.wake()
 
 
 class SimulatedBlock:
     """It adds itself to `cluster`."""
 
-    def __init__(self, threads: int, shared_bytes: int, cluster: list["SimulatedBlock"], meeting: Any) -> None:
+    def __init__(self, threads: int, shared_bytes: int, cluster: list["SimulatedBlock"], meeting: Meeting) -> None:
         self.memory = np.full(shared_bytes, _POISON, np.uint8)
         self.cluster, self.cluster_meeting = cluster, meeting
-        self.warps = [threading.Barrier(WARP, timeout=PATIENCE_SECONDS) for _ in range(-(-threads // WARP))]
+        self.meeting, self.warps = Meeting(threads), [Meeting(WARP) for _ in range(-(-threads // WARP))]
         self.objects: dict[Any, Any] = {}
         self.unfenced: list[set[int]] = [set() for _ in range(threads)]
         """For each thread, the 16-byte units of `memory` that it has accessed since its last `show_to_engine`."""
@@ -32,8 +55,8 @@ class SimulatedBlock:
 
 
 def this_thread() -> Any:
-    """A simulated thread, which has a `thread_id` and a `block`."""
-    return threading.current_thread()
+    """A simulated thread, which is a greenlet with a `thread_id`, a `block` and its cluster's `ready` threads."""
+    return vars(threading.current_thread())["running"]
 
 
 def in_common(name: str, threads: int, make: Any) -> Any:

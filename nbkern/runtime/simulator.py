@@ -1,27 +1,26 @@
 """Kernels on Numba's simulator, users' own included."""
 
-import contextlib
 import copy
-import ctypes
+import random
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from os import sched_getaffinity, sched_setaffinity
 from typing import Any
 
 import numpy as np
+from greenlet import greenlet
 from numba import cuda
 from numba.cuda.simulator import kernel as numba_simulator
 from numba.cuda.simulator.kernel import BlockManager, BlockThread, FakeCUDAKernel
-from numba.cuda.simulator.kernelapi import FakeCUDAModule
+from numba.cuda.simulator.kernelapi import Dim3, FakeCUDAModule
 
-from nbkern.intrinsics.block import PATIENCE_SECONDS, SimulatedBlock
+from nbkern.intrinsics.block import Meeting, SimulatedBlock
 from nbkern.runtime.driver import DEFAULT_STREAM, cu
 from nbkern.runtime.forks import kept_across_forks
 
 _configure, _run = FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__
-_libc = ctypes.CDLL(None)
+_chance = random.Random(0)
 _launching = kept_across_forks(threading.Lock())
 """Two launches at once crash the simulator."""
 
@@ -79,42 +78,40 @@ FakeCUDAKernel.__getitem__, FakeCUDAKernel.__call__ = _configured, _launch
 FakeCUDAModule.jit = staticmethod(cuda.jit)
 
 
-@contextlib.contextmanager
-def _on_one_core() -> Iterator[None]:
-    """New threads stay there. They take turns at the GIL anyway, and waking one on another core is slow."""
-    allowed = sched_getaffinity(0)
-    try:
-        sched_setaffinity(0, {_libc.sched_getcpu()})
-        yield
-    finally:
-        sched_setaffinity(0, allowed)
-
-
 class _Block(BlockManager):
     """For nbkern's kernels, in which all threads reach every barrier. Numba's own starves them by polling."""
 
     def run(self, place: tuple[int, ...], *arguments: Any) -> None:
         """The first block of a cluster runs all of it."""
-        size, work, threads = self._block_dim[0], partial(self._f, *arguments), []
         if place[0] % self._f.cluster:
             return
+        host = BlockThread(partial(self._take_turns, place[0], arguments), self, place, (0, 0, 0), False)
+        host.start()
+        host.join()
+        if host.exception:
+            raise host.exception[0].with_traceback(host.exception[1])
+
+    def _take_turns(self, first: int, arguments: tuple[Any, ...]) -> None:
+        """Each thread runs until it has to wait. The next is drawn at random, so that a missing barrier shows."""
+        size, work, host = self._block_dim[0], partial(self._f, *arguments), vars(threading.current_thread())
         cluster: list[SimulatedBlock] = []
-        meeting = threading.Barrier(size * self._f.cluster, timeout=PATIENCE_SECONDS)
-        for index in range(place[0], place[0] + self._f.cluster):
+        ready: list[Any] = []
+        meeting = Meeting(size * self._f.cluster)
+        for index in range(first, first + self._f.cluster):
             block = SimulatedBlock(size, self._f.shared, cluster, meeting)
-            barrier = threading.Barrier(size, timeout=PATIENCE_SECONDS)
-            for each in np.ndindex(*self._block_dim):
-                threads.append(thread := BlockThread(work, self, (index, 0, 0), each, False))
-                thread.block, thread.syncthreads = block, barrier.wait
-        with _on_one_core():
-            for thread in threads:
-                thread.start()
-        for thread in threads:
-            thread.join()
-        failures = [thread.exception for thread in threads if thread.exception]
-        if failures:
-            error, traceback = min(failures, key=lambda each: isinstance(each[0], threading.BrokenBarrierError))
-            raise error.with_traceback(traceback)
+            common = {"blockIdx": Dim3(index, 0, 0), "syncthreads": block.meeting.wait}
+            for i in range(size):
+                for_numba = {"threadIdx": Dim3(i, 0, 0), "thread_id": i, **common}
+                ready.append(thread := greenlet(work))
+                vars(thread).update(thread_id=i, block=block, ready=ready, for_numba=for_numba)
+        unfinished = len(ready)
+        while ready:
+            thread = ready.pop(int(_chance.random() * len(ready)))
+            host.update(thread.for_numba, running=thread)
+            thread.switch()
+            unfinished -= thread.dead
+        if unfinished:
+            raise RuntimeError(f"{unfinished} threads wait for ever at a barrier")
 
 
 numba_simulator.BlockManager = lambda f, *rest: (_Block if f.__module__ == __name__ else BlockManager)(f, *rest)
