@@ -1,6 +1,7 @@
 """Users' scalar functions."""
 
 import math
+import sys
 from math import erf
 from types import ModuleType
 
@@ -216,6 +217,15 @@ def asserts(x):
 def calls_an_operation(x):
     y = x + 1
     return nk.gelu(y)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+def test_annotations_are_not_evaluated():
+    @nk.fuse
+    def scaled(x: OnlyForCheckers, by: OnlyForCheckers = 2) -> OnlyForCheckers:  # noqa: F821
+        return x * by
+
+    assert scaled(np.float32([3])).tolist() == [6]
 
 
 BROKEN = [

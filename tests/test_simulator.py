@@ -15,10 +15,15 @@ pytestmark = pytest.mark.skipif(not SIMULATED, reason="a GPU would hang, or hide
 THREADS, read, write = 64, load(4, 1), store(4, 1)
 
 
-def run(kernel):
-    x = nk.to_device(np.zeros(THREADS, "u4"))
-    Kernel(cuda.jit(kernel), 1, (), THREADS).configure(1, THREADS)(x.address)
+def run(kernel, threads=THREADS):
+    x = nk.to_device(np.zeros(threads, "u4"))
+    Kernel(cuda.jit(kernel), 1, (), threads).configure(1, threads)(x.address)
     return nk.to_host(x)
+
+
+def count_threads(words):
+    """It sees the launch before it, if that one's threads were left waiting."""
+    write(words[0], (cuda.blockDim.x,))
 
 
 @pytest.mark.parametrize("writer", [0, THREADS - 1])
@@ -43,6 +48,7 @@ def test_a_barrier_that_a_thread_skips():
 
     with pytest.raises(RuntimeError, match=f"{THREADS - 1} threads wait for ever"):
         run(skip)
+    assert run(count_threads, 32)[0] == 32
 
 
 def test_an_error_names_its_thread_while_the_others_wait():
@@ -52,6 +58,7 @@ def test_an_error_names_its_thread_while_the_others_wait():
 
     with pytest.raises(RuntimeError, match=r"tid=\[40, 0, 0\].*misaligned"):
         run(stumble)
+    assert run(count_threads, 32)[0] == 32
 
 
 def test_the_engine_minds_accesses_without_a_fence():

@@ -31,6 +31,11 @@ def _result(kind: Kind, common: np.dtype) -> np.dtype:
     return common if is_float(common) and np.dtype(kind) != BOOL else np.dtype(kind)
 
 
+def _signature(function: FunctionType) -> inspect.Signature:
+    """Without the annotations, which may name what only a type checker imports."""
+    return inspect.signature(FunctionType(function.__code__, {}, None, function.__defaults__, function.__closure__))
+
+
 class Fused:
     """A scalar function as one broadcasting kernel. Call it with arrays and numbers, and optionally `out=`."""
 
@@ -40,7 +45,7 @@ class Fused:
             raise TypeError(f"fuse: function is a {type(function).__name__}; it takes a function made by def or lambda")
         functools.update_wrapper(self, self.py_func, updated=())
         self.name: str = self.py_func.__name__
-        self._signature = inspect.signature(self.py_func, follow_wrapped=False)
+        self._signature = _signature(self.py_func)
         self.parameters = tuple(self._signature.parameters)
         ordinary = all(each.kind <= each.POSITIONAL_OR_KEYWORD for each in self._signature.parameters.values())
         if not self.parameters or not ordinary or "out" in self.parameters:

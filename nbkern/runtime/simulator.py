@@ -104,14 +104,17 @@ class _Block(BlockManager):
                 for_numba = {"threadIdx": Dim3(i, 0, 0), "thread_id": i, **common}
                 ready.append(thread := greenlet(work))
                 vars(thread).update(thread_id=i, block=block, ready=ready, for_numba=for_numba)
-        unfinished = len(ready)
-        while ready:
-            thread = ready.pop(int(_chance.random() * len(ready)))
-            host.update(thread.for_numba, running=thread)
-            thread.switch()
-            unfinished -= thread.dead
-        if unfinished:
-            raise RuntimeError(f"{unfinished} threads wait for ever at a barrier")
+        threads = ready.copy()
+        try:
+            while ready:
+                thread = ready.pop(int(_chance.random() * len(ready)))
+                host.update(thread.for_numba, running=thread)
+                thread.switch()
+            if unfinished := sum(not thread.dead for thread in threads):
+                raise RuntimeError(f"{unfinished} threads wait for ever at a barrier")
+        finally:
+            for thread in threads:  # until it has unwound, Numba leaves this launch's `cuda` in its module
+                thread.throw()
 
 
 numba_simulator.BlockManager = lambda f, *rest: (_Block if f.__module__ == __name__ else BlockManager)(f, *rest)
