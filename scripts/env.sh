@@ -10,10 +10,11 @@ use_environment() {
   if [[ $(nvidia-smi 2>/dev/null) == *"CUDA Version: 12."* ]]; then cuda=cu12; fi
   local stamp="$venv/installed-$cuda-$1"
   PYTHON="$venv/bin/python"
+  unset PYTHONDONTWRITEBYTECODE # few of the installed modules are ever imported, so each is compiled when it is
   [ -e "$venv/bin/$python" ] || (cd "$root" && "$python" -m venv --clear "$venv") # pyenv chooses by the folder
   if ! cmp -s "$root/pyproject.toml" "$stamp"; then
     echo "Installing nbkern[$cuda,$1] into $venv" >&2
-    "$PYTHON" -m pip install --quiet --editable "$root[$cuda,$1]"
+    "$PYTHON" -m pip install --quiet --no-compile --editable "$root[$cuda,$1]"
     cp "$root/pyproject.toml" "$stamp"
   fi
 }
