@@ -98,6 +98,12 @@ def test_a_mask_in_a_parameter_stays(name):
     assert all(np.isfinite(each).all() for each in optimizer.state_dict().values())
 
 
+def test_a_gradient_that_cancels_the_decay_moves_nothing():
+    grad = -np.arange(1, 9, dtype="f4")
+    nk.Adam([param := nk.to_device(-10 * grad)], 0.25, weight_decay=0.1).step([grad])
+    np.testing.assert_array_equal(nk.to_host(param), -10 * grad)
+
+
 def test_gradients_may_be_other_parameters():
     a, b = filled(1), filled(10)
     nk.SGD([a, b], 1).step([b, a])

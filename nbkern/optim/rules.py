@@ -12,7 +12,7 @@ from nbkern.dtypes import FLOAT32, UINT64
 from nbkern.elementwise.factor import factor_reader
 from nbkern.intrinsics.approximate import reciprocal, root
 from nbkern.intrinsics.define import Function, device
-from nbkern.intrinsics.numbers import library
+from nbkern.intrinsics.numbers import library, rounded_product
 from nbkern.intrinsics.packs import load, store
 from nbkern.intrinsics.scalar import as_plain
 from nbkern.optim.engine.kernel import Sweep
@@ -48,6 +48,7 @@ _read_settings, _read_one, _write_four = (
 _load_count, _store_count, _load_flag = load(8, 1), store(8, 1), load(1, 1, True)
 _factor, _single = factor_reader(FLOAT32), as_plain(FLOAT32)
 _sqrt, _expm1, _count = library("sqrt", FLOAT32), library("expm1", FLOAT32), as_plain(UINT64)
+_times = rounded_product(FLOAT32)
 
 
 @cuda.jit
@@ -73,7 +74,8 @@ def _prepare(words: Any, index: Any) -> Any:
 
 @device
 def _decay(state: Any, settings: Any) -> Any:
-    return settings[DECAY] * (state[0] if abs(state[0]) < _INFINITY else _ZERO)  # a mask of -inf must not become NaN
+    """Fused with a gradient that cancels it, it would leave the rate's own rounding error, which Adam magnifies."""
+    return _times(settings[DECAY], state[0] if abs(state[0]) < _INFINITY else _ZERO)  # a -inf mask must not become NaN
 
 
 @device
