@@ -98,6 +98,28 @@ def test_bad_arguments(arguments, message, capsys):
     assert message in capsys.readouterr().err
 
 
+@pytest.mark.spawns
+def test_a_stuck_draw_is_named_and_the_cases_so_far_are_saved(tmp_path):
+    code = """
+        import pathlib, sys, time
+        from nbkern.cli import sweep
+
+        def stuck():
+            time.sleep(200)
+
+        report, path = {"cases": ["earlier"], "wrong": []}, pathlib.Path(sys.argv[1])
+        with sweep.watched(sweep.Draw(1, "exp", 0), report, path):
+            pass
+        sweep._PATIENCE_SECONDS = 0.5
+        with sweep.watched(sweep.Draw(1, "relu", 3), report, path):
+            stuck()
+    """
+    printed = run_python(tmp_path / "sweep.json", code=code, expect=1).stderr
+    assert "FAILED: relu, draw 3: " in printed and "in stuck" in printed
+    report = json.loads((tmp_path / "sweep.json").read_text())
+    assert report["cases"] == ["earlier"] and len(report["wrong"]) == 1
+
+
 def test_list(capsys):
     assert main(["bench", "--sweep", "--list"]) == 0
     assert capsys.readouterr().out.split() == list(DRAWS)

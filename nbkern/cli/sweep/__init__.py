@@ -1,13 +1,17 @@
 """`nbkern bench --sweep`: random calls of every operation beside PyTorch's, the worst first."""
 
 import argparse
+import contextlib
+import faulthandler
 import json
 import multiprocessing
 import os
 import random
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, wait
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -26,6 +30,7 @@ from nbkern.cli.sweep.measure import PeerError, compile_for, measure
 
 _SHOWN = 40
 _BYTES_PER_COMPILER = 4 << 30
+_PATIENCE_SECONDS = 120
 
 
 def chosen_draws(options: argparse.Namespace) -> list[Draw]:
@@ -74,6 +79,44 @@ def show(report: dict[str, Any]) -> None:
     console.print(f"{len(report['wrong'])} draws failed, and {len(report['skipped'])} were skipped.")
 
 
+def _save(report: dict[str, Any], path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(report, indent=1) + "\n")
+
+
+def _note(report: dict[str, Any], kind: str, draw: Draw, trouble: str) -> None:
+    report[kind].append(problem := f"{draw.operation}, draw {draw.number}: {draw.trial()}: {trouble}")
+    print(f"nbkern bench: {'FAILED' if kind == 'wrong' else kind}: {problem}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def watched(draw: Draw, report: dict[str, Any], path: Path | None) -> Iterator[None]:
+    """A thread that waits for a stuck GPU cannot be interrupted, so another saves the report and ends the process."""
+
+    def give_up() -> None:
+        _note(report, "wrong", draw, f"it has not finished in {_PATIENCE_SECONDS} seconds")
+        _save(report, path)
+        faulthandler.dump_traceback(2)
+        os._exit(1)
+
+    (timer := threading.Timer(_PATIENCE_SECONDS, give_up)).start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def _add_cases(report: dict[str, Any], draw: Draw, compiled: bool) -> None:
+    try:
+        report["cases"].extend(measure(draw, compiled))
+    except Exception as error:  # one failure must not lose the rest
+        lacking = isinstance(error, PeerError | nk.OutOfMemoryError | library("torch").OutOfMemoryError)
+        _note(report, "skipped" if lacking else "wrong", draw, f"{type(error).__name__}: {error}")
+    if draw.size == "large":  # each library would keep what the other needs
+        nk.empty_cache()
+        library("torch").cuda.empty_cache()
+
+
 def run(options: argparse.Namespace) -> int:
     """Exits with 1 if a result is wrong."""
     draws = chosen_draws(options)
@@ -93,17 +136,8 @@ def run(options: argparse.Namespace) -> int:
     report: dict[str, Any] = {"gpu": nk.device_info().name, "seed": draws[0].seed}
     report |= {"cases": [], "wrong": [], "skipped": []}
     for draw in track(draws, "sweep", console=Console(stderr=True), transient=True):
-        try:
-            report["cases"].extend(measure(draw, options.compile))
-        except Exception as error:  # one failure must not lose the rest
-            lacking = isinstance(error, PeerError | nk.OutOfMemoryError | library("torch").OutOfMemoryError)
-            problem = f"{draw.operation}, draw {draw.number}: {draw.trial()}: {type(error).__name__}: {error}"
-            report["skipped" if lacking else "wrong"].append(problem)
-            print(f"nbkern bench: {'skipped' if lacking else 'FAILED'}: {problem}", file=sys.stderr)
-        if draw.size == "large":  # each library would keep what the other needs
-            nk.empty_cache()
-            library("torch").cuda.empty_cache()
-    if options.json:
-        options.json.write_text(json.dumps(report, indent=1) + "\n")
+        with watched(draw, report, options.json):
+            _add_cases(report, draw, options.compile)
+    _save(report, options.json)
     show(report)
     return int(bool(report["wrong"]))
