@@ -99,25 +99,27 @@ def test_bad_arguments(arguments, message, capsys):
 
 
 @pytest.mark.spawns
-def test_a_stuck_draw_is_named_and_the_cases_so_far_are_saved(tmp_path):
-    code = """
-        import pathlib, sys, time
+@pytest.mark.parametrize("holds_gil", [False, True])
+def test_a_stuck_draw_ends_the_sweep(tmp_path, holds_gil):
+    code = f"""
+        import ctypes, pathlib, sys
         from nbkern.cli import sweep
 
         def stuck():
-            time.sleep(200)
+            (ctypes.PyDLL if {holds_gil} else ctypes.CDLL)(None).sleep(200)
 
-        report, path = {"cases": ["earlier"], "wrong": []}, pathlib.Path(sys.argv[1])
+        report = {{"gpu": "GPU", "seed": 1, "cases": [], "wrong": [], "skipped": ["earlier"]}}
+        sweep._PATIENCE_SECONDS, path = 1.5, pathlib.Path(sys.argv[1])
         with sweep.watched(sweep.Draw(1, "exp", 0), report, path):
             pass
-        sweep._PATIENCE_SECONDS = 0.5
         with sweep.watched(sweep.Draw(1, "relu", 3), report, path):
             stuck()
     """
-    printed = run_python(tmp_path / "sweep.json", code=code, expect=1).stderr
-    assert "FAILED: relu, draw 3: " in printed and "in stuck" in printed
-    report = json.loads((tmp_path / "sweep.json").read_text())
-    assert report["cases"] == ["earlier"] and len(report["wrong"]) == 1
+    done = run_python(tmp_path / "sweep.json", code=code, expect=1)
+    assert "in stuck" in done.stderr and "exp, draw" not in done.stderr
+    if not holds_gil:
+        assert "FAILED: relu, draw 3: " in done.stderr and "1 draws failed" in done.stdout
+        assert json.loads((tmp_path / "sweep.json").read_text())["skipped"] == ["earlier"]
 
 
 def test_list(capsys):

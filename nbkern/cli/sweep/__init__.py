@@ -31,6 +31,8 @@ from nbkern.cli.sweep.measure import PeerError, compile_for, measure
 _SHOWN = 40
 _BYTES_PER_COMPILER = 4 << 30
 _PATIENCE_SECONDS = 120
+_STDERR = 2
+"""The progress bar replaces `sys.stderr`."""
 
 
 def chosen_draws(options: argparse.Namespace) -> list[Draw]:
@@ -42,11 +44,25 @@ def chosen_draws(options: argparse.Namespace) -> list[Draw]:
     return [Draw(seed, name, number) for name in options.words or DRAWS for number in range(count)]
 
 
+@contextlib.contextmanager
+def _deadline() -> Iterator[None]:
+    faulthandler.dump_traceback_later(2 * _PATIENCE_SECONDS, exit=True, file=_STDERR)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _compile_in_time(draw: Draw) -> None:
+    with _deadline():
+        compile_for(draw)
+
+
 def compile_all(draws: Sequence[Draw]) -> None:
     """On every core. A draw that fails here fails again when it is measured, or else is compiled then."""
     workers = min(len(draws), len(os.sched_getaffinity(0)), max(1, nk.device_info().free_memory // _BYTES_PER_COMPILER))
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        wait([pool.submit(compile_for, draw) for draw in reversed(draws)])
+        wait([pool.submit(_compile_in_time, draw) for draw in reversed(draws)])
 
 
 def _ratio(case: dict[str, Any]) -> float:
@@ -91,17 +107,23 @@ def _note(report: dict[str, Any], kind: str, draw: Draw, trouble: str) -> None:
 
 @contextlib.contextmanager
 def watched(draw: Draw, report: dict[str, Any], path: Path | None) -> Iterator[None]:
-    """A thread that waits for a stuck GPU cannot be interrupted, so another saves the report and ends the process."""
+    """A thread that waits for a stuck GPU cannot be interrupted, so another gives the report and ends the process."""
 
     def give_up() -> None:
-        _note(report, "wrong", draw, f"it has not finished in {_PATIENCE_SECONDS} seconds")
-        _save(report, path)
-        faulthandler.dump_traceback(2)
-        os._exit(1)
+        try:
+            faulthandler.dump_traceback(_STDERR)
+            Console(file=sys.__stderr__).show_cursor()
+            _note(report, "wrong", draw, f"it has not finished in {_PATIENCE_SECONDS} seconds")
+            _save(report, path)
+            show(report)
+            sys.stdout.flush()
+        finally:
+            os._exit(1)
 
     (timer := threading.Timer(_PATIENCE_SECONDS, give_up)).start()
     try:
-        yield
+        with _deadline():  # the timer needs the GIL
+            yield
     finally:
         timer.cancel()
 
